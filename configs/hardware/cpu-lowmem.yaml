@@ -1,0 +1,3 @@
+# A CPU, and no compiler.
+device: cpu
+compile: false

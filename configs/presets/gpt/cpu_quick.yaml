@@ -1,0 +1,23 @@
+# A small character model of your text, in seconds on two cores.
+# Shape and rates give the lowest loss for the time; for a longer run, add layers and width first.
+tokenizer: char
+n_layer: 1
+n_head: 4
+n_embd: 64
+mlp_width: 256
+seq_len: 64
+batch_size: 24
+grad_accum: 1
+max_steps: 350
+learning_rate: 0.01
+min_lr: 0
+muon_lr_multiplier: 3
+embedding_lr_multiplier: 3
+muon_momentum: 0.9
+beta1: 0.8
+beta2: 0.99
+weight_decay: 0.03
+schedule: wsd
+decay_fraction: 0.7
+warmup_steps: 5
+eval_iters: 20

@@ -1,0 +1,25 @@
+# About a minute on Python's own documentation, then a sample; needs no data or network.
+data: builtin:python-docs
+tokenizer: char
+n_layer: 2
+n_head: 4
+n_embd: 96
+seq_len: 96
+batch_size: 16
+grad_accum: 1
+max_steps: 1200
+learning_rate: 0.01
+min_lr: 0
+muon_lr_multiplier: 2
+embedding_lr_multiplier: 3
+muon_momentum: 0.9
+beta1: 0.8
+beta2: 0.99
+schedule: wsd
+decay_fraction: 0.7
+warmup_steps: 10
+log_interval: 100
+eval_interval: 300
+eval_iters: 15
+save_interval: 300
+sample_tokens: 500

@@ -1,0 +1,8 @@
+# GPT-2 small's shape, for a working day on a 24 GB card.
+n_layer: 12
+n_head: 12
+n_embd: 768
+seq_len: 512
+batch_size: 8
+grad_accum: 16
+max_steps: 20000

@@ -1,0 +1,28 @@
+"""The `trainer` command."""
+
+import gc
+import signal
+import sys
+
+from trainer.host.signals import StopRequest
+
+
+def main() -> None:
+    stop = StopRequest()
+    stop.listen()
+    # Importing torch and transformers makes millions of lasting objects. At Python's default
+    # threshold the collector goes through them again and again, for a second in all.
+    gc.set_threshold(200_000, 50)
+
+    from trainer.cli.app import run
+
+    status = run(sys.argv[1:], stop)
+    # The outcome is settled: a late signal must not change it, nor a last collection delay it.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    gc.freeze()
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Flags in, words out. Imports no torch until work starts."""

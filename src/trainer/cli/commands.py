@@ -1,0 +1,185 @@
+"""The commands. Each resolves its settings first, and only then imports what does the work."""
+
+import importlib
+import json
+import logging
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from trainer.cli.display import Output, aligned, write_line
+from trainer.cli.options import SettingsCommand
+from trainer.host.signals import StopRequest
+from trainer.settings import files
+from trainer.settings.declare import Settings
+from trainer.settings.errors import InputError, TrainerError, suggest
+from trainer.settings.gpt import GptSettings
+from trainer.settings.layers import Resolved, resolve, unknown_variables
+from trainer.settings.tools import EvalSettings, PrepareSettings, SampleSettings
+from trainer.settings.training import TrainSettings
+
+S = TypeVar("S", bound=Settings)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    settings: type[TrainSettings]
+    task: str  # the class in trainer.pipelines.NAME
+    help: str
+    example: str
+
+
+PIPELINES = {
+    "gpt": Pipeline(
+        GptSettings,
+        "GptTask",
+        "Pre-train a language model from scratch.",
+        "trainer gpt --data books/ --out runs/books --preset cpu_quick",
+    ),
+}
+
+
+class Commands:
+    def __init__(self, stop: StopRequest, output: Output) -> None:
+        self._stop = stop
+        self._output = output
+
+    def all(self) -> list[click.Command]:
+        run = [click.Argument(["run"], type=click.Path(path_type=Path, readable=False))]
+        pipelines = [
+            SettingsCommand(
+                name,
+                pipeline.settings,
+                partial(self._train, name),
+                help=f"{pipeline.help}\n\n\b\nExample: {pipeline.example}",
+                epilog="Each flag is also a variable (TRAINER_MAX_STEPS) and a key in --config "
+                "(max_steps). A preset comes before the defaults shown here. "
+                "To continue a run, give the same command again.",
+            )
+            for name, pipeline in PIPELINES.items()
+        ]
+        return [
+            *pipelines,
+            SettingsCommand(
+                "prepare",
+                PrepareSettings,
+                self._prepare,
+                [click.Argument(["inputs"], nargs=-1, required=True, metavar="INPUT...")],
+                help="Turn text into token files.\n\nAn INPUT is a text, JSONL or Parquet file "
+                "(text may be gzipped), a folder of them, or hf:NAME[:CONFIG].",
+            ),
+            SettingsCommand(
+                "sample",
+                SampleSettings,
+                self._sample,
+                run,
+                help="Generate text with a run, checkpoint or model folder.",
+            ),
+            SettingsCommand(
+                "eval",
+                EvalSettings,
+                self._evaluate,
+                run,
+                help="Score a model: loss, perplexity and bits per byte.",
+            ),
+            click.Command(
+                "presets",
+                callback=_list_presets,
+                params=[
+                    click.Argument(["pipeline"], required=False),
+                    click.Option(
+                        ["--json", "as_json"], is_flag=True, help="Print one JSON object."
+                    ),
+                ],
+                help="List the presets and what each sets.",
+            ),
+        ]
+
+    def _resolve(self, command: str, schema: type[S], flags: Mapping[str, str]) -> Resolved[S]:
+        resolved = resolve(command, schema, flags)
+        self._output.use(getattr(resolved.settings, "log_format", "auto"))
+        # A container's variables are meant for its pipeline, also while a tool runs in it.
+        others = [] if command in PIPELINES else [each.settings for each in PIPELINES.values()]
+        declared = [each for kind in (schema, *others) for each in kind.declarations().values()]
+        for warning in unknown_variables([name for each in declared for name in each.spellings]):
+            log.warning("%s", warning)
+        from trainer.host.libraries import set_up_libraries
+
+        set_up_libraries(getattr(resolved.settings, "threads", None))
+        return resolved
+
+    def _train(self, name: str, flags: Mapping[str, str]) -> None:
+        resolved = self._resolve(name, PIPELINES[name].settings, flags)
+        settings, display = resolved.settings, self._output.display
+        from trainer.pipelines.launch import evaluate_only, launch
+
+        task = getattr(importlib.import_module(f"trainer.pipelines.{name}"), PIPELINES[name].task)
+        as_json = settings.json or settings.log_format == "json"
+        if settings.eval_only:
+            _report(evaluate_only(task, resolved, display), as_json)
+            return
+        settled = launch(task, resolved, self._stop, display)
+        if settings.dry_run:
+            values = settled.settings.as_dict()
+            lines = {key: f"{value}  ({settled.sources[key]})" for key, value in values.items()}
+            facts = {"pipeline": name, "settings": values, "sources": settled.sources}
+            _report(facts if as_json else lines, as_json)
+
+    def _prepare(self, inputs: Sequence[str], flags: Mapping[str, str]) -> None:
+        settings = self._resolve("prepare", PrepareSettings, flags).settings
+        from trainer.pipelines.prepare import prepare
+
+        _report(prepare(inputs, settings, self._output.display), settings.json)
+
+    def _sample(self, run: Path, flags: Mapping[str, str]) -> None:
+        settings = self._resolve("sample", SampleSettings, flags).settings
+        from trainer.pipelines.inference import sample
+
+        result = sample(run, settings)
+        write_line(sys.stdout, json.dumps(result) if settings.json else result["text"])
+
+    def _evaluate(self, run: Path, flags: Mapping[str, str]) -> None:
+        settings = self._resolve("eval", EvalSettings, flags).settings
+        from trainer.pipelines.inference import evaluate
+
+        _report(evaluate(run, settings, self._output.display), settings.json)
+
+
+def _report(facts: Mapping[str, Any], as_json: bool) -> None:
+    for name, value in facts.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise TrainerError(f"{name} is {value}: the model has diverged.")
+    shown = {
+        name: f"{value:.4f}" if isinstance(value, float) else "unknown" if value is None else value
+        for name, value in facts.items()
+    }
+    write_line(sys.stdout, json.dumps(facts) if as_json else aligned(shown))
+
+
+def _list_presets(pipeline: str | None, as_json: bool) -> None:
+    if pipeline and pipeline not in PIPELINES:
+        raise InputError(f"There is no pipeline {pipeline!r}.", suggest(pipeline, PIPELINES))
+    listing: dict[str, dict[str, Any]] = {}
+    lines = []
+    for name in [pipeline] if pipeline else PIPELINES:
+        declared = PIPELINES[name].settings.declarations()
+        lines.append(f"trainer {name} --preset NAME")
+        for preset, path in files.presets(name).items():
+            entries = files.read_entries(path)
+            values = {each.name: declared[each.name].parser.parse(each.text) for each in entries}
+            about = files.summary_line(path)
+            listing.setdefault(name, {})[preset] = {"description": about, "settings": values}
+            mark = " (default)" if preset == declared["preset"].default else ""
+            shown = " ".join(f"{each.name}={each.text}" for each in entries)
+            indent = " " * 6
+            lines.append(f"  {preset}{mark}: {about}")
+            lines.append(click.wrap_text(shown, 98, indent, indent))
+    write_line(sys.stdout, json.dumps(listing) if as_json else "\n".join(lines))

@@ -1,0 +1,141 @@
+"""A corpus of raw text, read as a stream of small pieces."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trainer.data.decoding import clean, read_text
+from trainer.data.rows import RECORD_SUFFIXES, read_rows
+from trainer.data.sources import Source, find_sources
+from trainer.runs.display import Advance
+from trainer.settings.errors import InputError
+from trainer.settings.text import ReadSettings
+
+DEMO = "builtin:python-docs"
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", "", *RECORD_SUFFIXES)
+PIECE_CHARS = 1 << 14
+
+# Where a cut leaves a tokenizer's output as it is, best first: before a lone space, before a line
+# break, then before the punctuation of scripts that have no spaces.
+_CUTS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?<=\w) (?=\w)",
+        r"(?<=\S) ",
+        r"(?<=\w)\n",
+        r"(?<=\w)[^\w\s<|>']",
+        r"(?<=\S)\s",
+    )
+]
+
+log = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    text: str
+    starts_document: bool
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Each text file, and each record, is a document."""
+
+    sources: Sequence[Source]
+    settings: ReadSettings
+
+    @classmethod
+    def find(cls, names: Sequence[str], settings: ReadSettings) -> "Corpus":
+        if list(names) == [DEMO]:
+            return cls([Source(DEMO)], settings)
+        sources = find_sources(names, TEXT_SUFFIXES)
+        for source in sources:
+            if source.suffix in (".csv", ".tsv"):
+                raise InputError(
+                    f"{source.name} is a table, and its separators would be trained on.",
+                    "Save the text column as JSONL or Parquet, or rename the file to .txt.",
+                )
+        return cls(sources, settings)
+
+    @property
+    def size(self) -> int | None:
+        """Bytes on disk, where all of it is on disk."""
+        if any(source.is_hub or source.name == DEMO for source in self.sources):
+            return None
+        return sum(source.path.stat().st_size for source in self.sources)
+
+    def fingerprint(self) -> list[str]:
+        """All that decides the text."""
+        contents = [
+            _demo_text() if source.name == DEMO else f"{source.suffix}:{source.fingerprint()}"
+            for source in self.sources
+        ]
+        return [*contents, self.settings.encoding, self.settings.text_field]
+
+    def pieces(self, advance: Advance, *, warn: bool = True) -> Iterator[Piece]:
+        for source in self.sources:
+            if source.name == DEMO:
+                yield from cut([_demo_text()])
+            elif source.is_hub or source.suffix in RECORD_SUFFIXES:
+                yield from self._record_pieces(source, advance, warn)
+            else:
+                yield from cut(read_text(source.path, self.settings.encoding, advance))
+
+    def _record_pieces(self, source: Source, advance: Advance, warn: bool) -> Iterator[Piece]:
+        empty = 0
+        for where, row in read_rows(source, self.settings.encoding, advance):
+            text = _text_of(row, self.settings.text_field, where)
+            empty += not text
+            yield from cut([text])
+        if empty and warn:
+            log.warning("Left out %d records of %s that have no text.", empty, source.name)
+
+
+def cut(blocks: Iterable[str]) -> Iterator[Piece]:
+    """Split one document. The cuts follow from the text alone, not from how it came in blocks."""
+    rest, is_first = "", True
+    for block in blocks:
+        rest += block
+        start = 0
+        while len(rest) - start > 2 * PIECE_CHARS:
+            earliest, latest = start + PIECE_CHARS, start + 2 * PIECE_CHARS
+            matches = (pattern.search(rest, earliest, latest) for pattern in _CUTS)
+            end = next((match.start() for match in matches if match), latest)
+            yield Piece(rest[start:end], is_first)
+            start, is_first = end, False
+        rest = rest[start:]
+    if rest:
+        yield Piece(rest, is_first)
+
+
+def _text_of(row: object, field: str, where: str) -> str:
+    if not isinstance(row, Mapping):
+        raise InputError(f'{where}: not a record such as {{"{field}": "..."}}.')
+    if field not in row:
+        alike = [key for key in row if key.strip().lower() == field.strip().lower()]
+        if len(alike) != 1:
+            raise InputError(
+                f"{where}: no field {field!r}. Its fields are: {', '.join(list(row)[:20])}.",
+                "Name the one that holds the text with --text-field.",
+            )
+        field = alike[0]
+    text = row[field]
+    if text is None:
+        return ""
+    if not isinstance(text, str):
+        raise InputError(f"{where}: the field {field!r} holds a {type(text).__name__}, not text.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{where}: the field {field!r} holds half of a character, {ascii(text[error.start])}.",
+            "An emoji was probably cut in two: remove it.",
+        ) from None
+    return clean(text)
+
+
+def _demo_text() -> str:
+    from pydoc_data.topics import topics
+
+    return "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))

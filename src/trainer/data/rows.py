@@ -1,0 +1,54 @@
+"""Rows from any source of records: JSON, Parquet or a data set on the hub."""
+
+from collections.abc import Iterator
+
+from trainer.data.decoding import read_text
+from trainer.data.json_records import read_json_values
+from trainer.data.sources import HUB_PREFIX, Source
+from trainer.models import hub
+from trainer.runs.display import Advance
+from trainer.settings.errors import InputError, first_line
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+RECORD_SUFFIXES = (*JSON_SUFFIXES, ".parquet")
+_PARQUET_BATCH_ROWS = 256
+
+Row = tuple[str, object]  # where it is, for messages, and what it holds
+
+
+def read_rows(source: Source, encoding: str, advance: Advance) -> Iterator[Row]:
+    if source.is_hub:
+        return _hub_rows(source)
+    if source.suffix == ".parquet":
+        return _parquet_rows(source, advance)
+    values = read_json_values(source.name, read_text(source.path, encoding, advance))
+    return ((f"{source.name}, line {line}", value) for line, value in values)
+
+
+def _parquet_rows(source: Source, advance: Advance) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    size, count = source.path.stat().st_size, 0
+    try:
+        # Buffered, so that a file of one huge row group is not read whole.
+        with pq.ParquetFile(source.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for batch in file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False):
+                advance(size * batch.num_rows // max(1, file.metadata.num_rows))
+                for row in batch.to_pylist():
+                    count += 1
+                    yield f"{source.name}, row {count}", row
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(
+            f"{source.name} is not a whole Parquet file: {first_line(error)}"
+        ) from None
+
+
+def _hub_rows(source: Source) -> Iterator[Row]:
+    import datasets
+
+    name, _, config = source.name.removeprefix(HUB_PREFIX).partition(":")
+    with hub.loading(f"the data set {source.name}"):
+        rows = datasets.load_dataset(name, config or None, split="train", streaming=True)
+        for count, row in enumerate(rows, start=1):
+            yield f"{source.name}, row {count}", row

@@ -1,0 +1,53 @@
+"""Windows of a token stream: shuffled for training, fixed for scoring."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainer.data.batch import Batch
+from trainer.data.order import Indices, derive_seed, shuffled
+from trainer.data.tokens import Tokens
+
+
+class Windows:
+    def __init__(self, tokens: Tokens, length: int) -> None:
+        self._tokens = tokens
+        self._length = length
+        self._targets = len(tokens) - 1
+
+    def training_starts(self, first: int, count: int, seed: int) -> Indices:
+        """Where windows `first` to `first + count` of a run begin.
+
+        Each epoch tiles the stream from a new offset and shuffles the tiles, so no token comes
+        twice before the others have come once.
+        """
+        per_epoch = max(1, (self._targets + 1) // self._length - 1)
+        slack = self._targets - per_epoch * self._length
+        epochs, positions = np.divmod(np.arange(first, first + count), per_epoch)
+        starts = np.empty(count, np.int64)
+        for epoch in np.unique(epochs).tolist():
+            chosen = epochs == epoch
+            tiles = shuffled(positions[chosen], per_epoch, derive_seed(seed, "order", epoch))
+            starts[chosen] = tiles * self._length + derive_seed(seed, "offset", epoch) % (slack + 1)
+        return starts
+
+    def fixed_starts(self, most: int) -> Indices:
+        """Up to `most` windows that do not overlap, spread evenly over the stream."""
+        available = self._targets // self._length
+        count = min(most, available)
+        return np.arange(count) * available // max(1, count) * self._length
+
+    def batches(self, starts: Indices, tokens_per_pass: int) -> Iterator[Batch]:
+        rows = max(1, tokens_per_pass // self._length)
+        for first in range(0, len(starts), rows):
+            yield self._batch(starts[first : first + rows], self._length)
+
+    def whole(self, tokens_per_pass: int) -> Iterator[Batch]:
+        """Every token but the first as a target, exactly once."""
+        yield from self.batches(self.fixed_starts(self._targets), tokens_per_pass)
+        if rest := self._targets % self._length:
+            yield self._batch(np.array([self._targets - rest]), rest)
+
+    def _batch(self, starts: Indices, length: int) -> Batch:
+        windows = self._tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64)
+        return Batch(windows[:, :-1], windows[:, 1:])

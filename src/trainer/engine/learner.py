@@ -1,0 +1,148 @@
+"""A model with its optimizer: one step, one evaluation, and their state on disk."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from trainer.data.order import derive_seed
+from trainer.engine.arithmetic import Arithmetic
+from trainer.engine.loss import mean_loss, summed_loss
+from trainer.engine.optimizer import Optimizer
+from trainer.engine.task import Task
+from trainer.export.folder import save_description, save_model
+from trainer.runs.checkpoints import OPTIMIZER, WEIGHTS, Progress
+from trainer.runs.display import Advance
+from trainer.settings.errors import InputError
+
+# float16 gradients underflow unless the loss is scaled up; the scale halves at each overflow.
+_FIRST_LOSS_SCALE = 2.0**14
+_STEPS_TO_DOUBLE_SCALE = 2000
+
+
+class Learner:
+    def __init__(self, task: Task, arithmetic: Arithmetic, check_stop: Callable[[], None]) -> None:
+        _set_up_torch(arithmetic)
+        self._task = task
+        self._tokens_per_pass = arithmetic.tokens_per_pass
+        self._dtype: torch.dtype = getattr(torch, arithmetic.dtype)
+        self._check_stop = check_stop
+        self.model = task.build_model().to(arithmetic.device).train()
+        if arithmetic.gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in _layers(self.model):
+            if arithmetic.compile:
+                # Layer by layer: it compiles once for all, and the hooks stay outside the graph.
+                layer.forward = torch.compile(layer.forward)
+            layer.register_forward_pre_hook(lambda *_: check_stop())
+            if trained := [weight for weight in layer.parameters() if weight.requires_grad]:
+                trained[0].register_post_accumulate_grad_hook(lambda _: check_stop())
+        self._optimizer = Optimizer(self.model, task.settings, self._dtype)
+
+    def step(self, before: Progress) -> Progress:
+        """Take the next step. If a stop cuts it short, nothing has changed."""
+        step = before.step + 1
+        scale = (before.loss_scale or _FIRST_LOSS_SCALE) if self._dtype == torch.float16 else 1.0
+        batches = list(self._task.batches(step, self._tokens_per_pass))
+        trained_tokens = sum(batch.trained_tokens for batch in batches)
+        rate = self._task.learning_rate(step)
+        try:
+            total = torch.zeros((), dtype=torch.float64, device=self.model.device)
+            for index, batch in enumerate(batches):
+                self._seed_dropout(step, index)
+                loss = summed_loss(self.model, batch, self._dtype)
+                (loss * (scale / trained_tokens)).backward()
+                total += loss.detach()
+            norm = self._clip_gradients(scale)
+            mean = total.item() / trained_tokens
+            is_finite = math.isfinite(norm) and math.isfinite(mean)
+            if is_finite:
+                self._optimizer.step(rate, self._check_stop)
+        finally:
+            for weight in self._optimizer.weights.values():
+                weight.grad = None
+        after = dataclasses.replace(
+            before,
+            step=step,
+            tokens=before.tokens + sum(batch.tokens for batch in batches),
+            loss=mean if math.isfinite(mean) else None,
+            grad_norm=norm if is_finite else None,
+            learning_rate=rate,
+            is_reported=False,
+        )
+        if self._dtype == torch.float16:
+            after.steps_at_scale = (before.steps_at_scale + 1) % _STEPS_TO_DOUBLE_SCALE * is_finite
+            after.loss_scale = scale * (0.5 if not is_finite else 1 if after.steps_at_scale else 2)
+        return after
+
+    def evaluate(self, advance: Advance) -> dict[str, float]:
+        # Compiling again for evaluation would cost more than it saves, and hold up a stop.
+        with torch.compiler.set_stance("force_eager"):
+            return {
+                name: mean_loss(self.model, batches, self._dtype, advance)
+                for name, batches in self._task.evaluation(self._tokens_per_pass).items()
+            }
+
+    def save_model(self, folder: Path) -> None:
+        save_model(folder, self.model, self._task.tokenizer)
+
+    def save_state(self, folder: Path) -> None:
+        weights = {name: weight.detach() for name, weight in self._optimizer.weights.items()}
+        save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+        save_file(self._optimizer.state(), folder / OPTIMIZER)
+        save_description(folder, self.model, self._task.tokenizer)
+
+    @torch.no_grad()
+    def load_state(self, folder: Path, *, with_optimizer: bool) -> None:
+        unloaded = dict(self._optimizer.weights)
+        for name, tensor in _tensors(folder / WEIGHTS):
+            weight = unloaded.pop(name, None)
+            if weight is None or weight.shape != tensor.shape:
+                raise InputError(f"{name} in {folder} does not fit the model of these settings.")
+            weight.copy_(tensor)
+        if unloaded:
+            raise InputError(f"{folder} lacks {next(iter(unloaded))}, which this run trains.")
+        if with_optimizer:
+            self._optimizer.load_state(_tensors(folder / OPTIMIZER))
+
+    def _seed_dropout(self, step: int, index: int) -> None:
+        seed = derive_seed(self._task.settings.seed, "dropout", step, index)
+        torch.default_generator.manual_seed(seed)
+        if self.model.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _clip_gradients(self, scale: float) -> float:
+        """Undo the loss scale and clip. Returns the norm before clipping."""
+        gradients = [
+            each.grad for each in self._optimizer.weights.values() if each.grad is not None
+        ]
+        norm = nn.utils.get_total_norm(gradients, foreach=True).item() / scale
+        limit = self._task.settings.grad_clip
+        factor = (limit / norm if 0 < limit < norm else 1.0) / scale
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        return norm
+
+
+def _set_up_torch(arithmetic: Arithmetic) -> None:
+    torch.set_num_threads(arithmetic.threads)
+    if arithmetic.device == "cuda" or arithmetic.compile:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return list(max(stacks, key=len, default=[model]))
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    with safe_open(path, "pt") as file:
+        for name in file.keys():  # noqa: SIM118 (not a dict)
+            yield name, file.get_tensor(name)

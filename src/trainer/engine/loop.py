@@ -1,0 +1,129 @@
+"""The training loop, for every pipeline."""
+
+import logging
+import math
+import time
+from contextlib import nullcontext
+
+from trainer.engine.learner import Learner
+from trainer.engine.pace import Pace
+from trainer.engine.task import Task
+from trainer.host.signals import StopRequest
+from trainer.runs.checkpoints import Progress
+from trainer.runs.display import Display
+from trainer.runs.recorder import Recorder
+from trainer.settings.errors import Stopped, TrainerError
+
+# Bad steps in a row before a run counts as diverged: enough for a float16 loss scale to settle.
+PATIENCE = 25
+
+log = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(
+        self, task: Task, learner: Learner, recorder: Recorder, stop: StopRequest, display: Display
+    ) -> None:
+        self._task = task
+        self._settings = task.settings
+        self._learner = learner
+        self._recorder = recorder
+        self._stop = stop
+        self._display = display
+        self._pace = Pace()
+        # Three times the loss of a uniform guess: no model that is learning stays up there.
+        self._worst_sane_loss = max(10.0, 3 * math.log(task.vocab_size))
+
+    def run(self, progress: Progress) -> None:
+        """Train to the last step and write the result. On a stop request, save and raise."""
+        first_step = progress.step
+        try:
+            if not progress.is_reported:
+                self._conclude(progress)
+            while progress.step < self._task.steps:
+                self._stop.check()
+                progress = self._step(progress, is_first=progress.step == first_step)
+                self._conclude(progress)
+        except Stopped:
+            self._recorder.save(progress, self._learner.save_state)
+            raise
+        self._recorder.finish(progress, self._learner.save_model)
+
+    def _step(self, before: Progress, *, is_first: bool) -> Progress:
+        started = time.perf_counter()
+        # A compiler does not look for a stop, but before the first step there is nothing to save.
+        may_compile = is_first and self._settings.compile
+        with self._stop.at_once(self._recorder.stopped) if may_compile else nullcontext():
+            progress = self._learner.step(before)
+        self._pace.stepped(progress.tokens - before.tokens, time.perf_counter() - started)
+        if progress.grad_norm is None and progress.loss_scale is None:
+            log.warning(
+                "Step %d is not applied: its loss or gradient is not finite.", progress.step
+            )
+        is_bad = progress.grad_norm is None or not self._is_sane(progress.loss)
+        progress.bad_steps = before.bad_steps + 1 if is_bad else 0
+        self._display.stepped(
+            progress.step,
+            self._task.steps,
+            progress.loss,
+            self._pace.rate,
+            self._eta(progress.step),
+        )
+        return progress
+
+    def _conclude(self, progress: Progress) -> None:
+        """Evaluate, log and save as is due. A stop in here means that a resume does it again."""
+        settings, step = self._settings, progress.step
+        is_last = step == self._task.steps
+        if progress.bad_steps >= min(PATIENCE, self._task.steps):
+            raise _diverged(step, f"for {progress.bad_steps} steps the loss was")
+        losses = self._evaluate() if is_last or step % settings.eval_interval == 0 else {}
+        if is_last and not self._ends_well(progress, losses):
+            raise _diverged(step, "the final loss is")
+        finite = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
+        if losses:
+            progress.val_loss = finite.get("val_loss")
+            self._recorder.offer_best(progress, self._task.validation_key, self._learner.save_model)
+        if losses or is_last or step % settings.log_interval == 0:
+            rate = self._pace.rate_since_last_asked()
+            self._display.logged(self._recorder.log(progress, rate, finite))
+        progress.is_reported = True
+
+        keep = bool(losses) and settings.always_save_checkpoint
+        # While steps are going wrong, a save could push out the last good checkpoint.
+        is_due = step % settings.save_interval == 0 and not progress.bad_steps
+        if keep or is_due or is_last:
+            started = time.perf_counter()
+            self._recorder.save(progress, self._learner.save_state, keep=keep)
+            self._pace.save_seconds = time.perf_counter() - started
+
+    def _evaluate(self) -> dict[str, float]:
+        started = time.perf_counter()
+        with self._display.working("Evaluating", self._task.evaluation_tokens) as advance:
+            losses = self._learner.evaluate(advance)
+        self._pace.evaluation_seconds = time.perf_counter() - started
+        return losses
+
+    def _is_sane(self, loss: float | None) -> bool:
+        return loss is not None and loss <= self._worst_sane_loss
+
+    def _ends_well(self, progress: Progress, losses: dict[str, float]) -> bool:
+        is_finite = all(map(math.isfinite, losses.values()))
+        return is_finite and self._is_sane(losses.get("train_loss", progress.loss))
+
+    def _eta(self, step: int) -> float:
+        steps = self._task.steps
+
+        def times_left(interval: int) -> int:
+            return (steps - 1) // interval - (step - 1) // interval + 1
+
+        evaluations = times_left(self._settings.eval_interval)
+        saves = times_left(self._settings.save_interval)
+        return self._pace.eta(steps - step, evaluations, saves, self._task.evaluation_tokens)
+
+
+def _diverged(step: int, symptom: str) -> TrainerError:
+    return TrainerError(
+        f"Training diverged at step {step}: {symptom} not finite, or far worse than guessing.",
+        "Lower --learning-rate, and add --overwrite, or --resume with an earlier checkpoint.",
+    )

@@ -1,0 +1,40 @@
+"""How fast a run goes, and when it will end."""
+
+from collections import deque
+
+_RECENT_STEPS = 200
+
+
+class Pace:
+    """Counts only this process's work, so a resume does not inflate the rate."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
+        self._steps = 0
+        self._unlogged_tokens = 0
+        self._unlogged_seconds = 0.0
+        self.evaluation_seconds: float | None = None
+        self.save_seconds = 0.0
+
+    def stepped(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        if self._steps == 2:
+            self._recent.clear()  # the first step also warms up and compiles
+        self._recent.append((tokens, seconds))
+        self._unlogged_tokens += tokens
+        self._unlogged_seconds += seconds
+
+    @property
+    def rate(self) -> float:
+        return sum(tokens for tokens, _ in self._recent) / sum(time for _, time in self._recent)
+
+    def rate_since_last_asked(self) -> float | None:
+        tokens, seconds = self._unlogged_tokens, self._unlogged_seconds
+        self._unlogged_tokens, self._unlogged_seconds = 0, 0.0
+        return round(tokens / seconds, 1) if seconds else None
+
+    def eta(self, steps: int, evaluations: int, saves: int, evaluation_tokens: int) -> float:
+        step_seconds = sum(time for _, time in self._recent) / len(self._recent)
+        # Until one has been timed: a forward pass is a third of a training pass.
+        evaluation_seconds = self.evaluation_seconds or evaluation_tokens / self.rate / 3
+        return steps * step_seconds + evaluations * evaluation_seconds + saves * self.save_seconds

@@ -1,0 +1,22 @@
+"""The learning rate as a function of the step."""
+
+import math
+
+from trainer.settings.training import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """For a step counted from 1: the peak at the end of warm-up, and `min_lr` at the last step."""
+    peak, warmup = settings.learning_rate, settings.warmup_steps or 0
+    if step <= warmup:
+        return peak * step / warmup
+    # The first step always has a rate above `min_lr`, which may be 0.
+    falls_from = max(warmup, 1)
+    if settings.schedule == "wsd":
+        falls_from = max(falls_from, steps - round(steps * settings.decay_fraction))
+    if settings.schedule == "constant" or step <= falls_from:
+        return peak
+    remaining = (steps - step) / (steps - falls_from)
+    if settings.schedule == "cosine":
+        remaining = (1 - math.cos(math.pi * remaining)) / 2
+    return settings.min_lr + (peak - settings.min_lr) * remaining

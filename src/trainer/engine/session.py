@@ -1,0 +1,101 @@
+"""One process's share of a run: from a task and a starting point to a finish, stop or failure."""
+
+import dataclasses
+import logging
+import time
+
+from trainer.engine.arithmetic import Arithmetic
+from trainer.engine.learner import Learner
+from trainer.engine.loop import Loop
+from trainer.engine.sampling import continue_text
+from trainer.engine.task import Task
+from trainer.host import devices, environment
+from trainer.host.faults import explain_fault
+from trainer.host.signals import StopRequest
+from trainer.models.generate import Sampling
+from trainer.runs.display import Display
+from trainer.runs.folder import RunFolder
+from trainer.runs.manifest import Manifest
+from trainer.runs.recorder import Recorder
+from trainer.runs.restart import Start
+from trainer.runs.summaries import show_end, show_start
+from trainer.settings.errors import Stopped, TrainerError, first_line
+
+# Under --max-time, training gets this long even if start-up used the time, so that reruns advance.
+_LEAST_TRAINING_SECONDS = 5.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Session:
+    pipeline: str
+    task: Task
+    arithmetic: Arithmetic
+    folder: RunFolder
+    stop: StopRequest
+    display: Display
+
+    def train(self, start: Start, found: Manifest | None) -> None:
+        """`found` is the manifest that was in the folder when `start` was decided."""
+        settings = self.task.settings
+        learner = self._restored_learner(start)
+        recorder = Recorder(self.folder, start, self._manifest())
+        with self.stop.when_checked():
+            self._claim(found)
+            if settings.overwrite:
+                self.folder.clear(found)
+            computing = dataclasses.asdict(self.arithmetic) | {"processes": 1}
+            progress = recorder.begin(computing, learner.save_state)
+            show_start(self.display, self.folder, recorder.manifest, self.task.summary)
+            self._start_the_clock()
+            try:
+                Loop(self.task, learner, recorder, self.stop, self.display).run(progress)
+            except Stopped as stopped:
+                recorder.stopped(str(stopped))
+                raise
+            except Exception as error:
+                recorder.failed(first_line(explain_fault(error) or error))
+                raise
+            finally:
+                self.stop.deadline = None
+                seconds = time.monotonic() - self.stop.launched
+                if recorder.manifest.status in ("finished", "stopped"):
+                    show_end(self.display, self.folder, recorder.manifest, seconds)
+        if settings.sample_tokens and self.task.tokenizer:
+            sampling = Sampling(settings.sample_tokens, settings.seed)
+            self.display.sample(continue_text(learner.model, self.task.tokenizer, "", sampling))
+
+    def _restored_learner(self, start: Start) -> Learner:
+        learner = Learner(self.task, self.arithmetic, self.stop.check)
+        if start.checkpoint:
+            with_optimizer = not (start.origin and start.origin["reset_optimizer"])
+            saved_by = start.checkpoint.manifest.settings["optimizer"]
+            if with_optimizer and saved_by != self.task.settings.optimizer:
+                log.warning("The checkpoint's optimizer is %s: its state is dropped.", saved_by)
+                with_optimizer = False
+            learner.load_state(start.checkpoint.path, with_optimizer=with_optimizer)
+        return learner
+
+    def _manifest(self) -> Manifest:
+        gpu = devices.gpu_name(self.arithmetic.device)
+        return Manifest(
+            pipeline=self.pipeline,
+            settings=self.task.settings.as_dict(),
+            inputs=dict(self.task.inputs),
+            environment=environment.describe(gpu, self.arithmetic.threads),
+        )
+
+    def _claim(self, found: Manifest | None) -> None:
+        was_locked = self.folder.lock.is_held
+        self.folder.claim()
+        if not was_locked and self.folder.read_manifest() != found:
+            raise TrainerError(
+                f"Another run wrote to {self.folder.path} while this one was starting.",
+                "Run the command again.",
+            )
+
+    def _start_the_clock(self) -> None:
+        if limit := self.task.settings.max_time:
+            earliest = time.monotonic() + min(limit, _LEAST_TRAINING_SECONDS)
+            self.stop.deadline = max(self.stop.launched + limit, earliest)

@@ -1,0 +1,60 @@
+"""What a pipeline gives the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer.data.batch import Batch
+from trainer.data.tokenizer import Tokenizer
+from trainer.engine import schedules
+from trainer.models.footprint import Footprint
+from trainer.runs.display import Display
+from trainer.settings.layers import Resolved
+from trainer.settings.training import TrainSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class Context:
+    device: str
+    cache: Path
+    parent: Path | None  # the saved model that gives the shape and tokenizer, if any
+    is_new_run: bool
+    display: Display
+
+
+class Task(ABC):
+    """Making one reads and checks the inputs, but loads no weights and leaves --out alone."""
+
+    settings: TrainSettings  # with what only the data could settle filled in
+    steps: int
+    inputs: Mapping[str, Any]  # hashes, which must match for a run to go on
+    vocab_size: int
+    tokenizer: Tokenizer | None
+    footprint: Footprint
+    summary: Mapping[str, str]  # lines for the start-up summary
+    # Equal for two evaluations exactly when their validation losses can be compared.
+    validation_key: str
+    evaluation_tokens: int  # in all the batches of one evaluation
+
+    @abstractmethod
+    def __init__(self, resolved: Resolved[Any], context: Context) -> None: ...
+
+    @abstractmethod
+    def build_model(self) -> "PreTrainedModel":
+        """The model before step 1. What is trained, and saved, is what requires a gradient."""
+
+    @abstractmethod
+    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+        """The passes of a step, counted from 1. They follow from the seed and the step alone."""
+
+    @abstractmethod
+    def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
+        """Fixed batches by the name of their metric; `val_loss` picks the best model."""
+
+    def learning_rate(self, step: int) -> float:
+        return schedules.learning_rate(self.settings, step, self.steps)

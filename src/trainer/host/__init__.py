@@ -1,0 +1,1 @@
+"""The machine: container limits, devices, volumes and signals."""

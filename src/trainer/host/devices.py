@@ -1,0 +1,63 @@
+"""The device that computes, and what it can do."""
+
+import time
+
+import torch
+
+from trainer.host.limits import usable_memory
+from trainer.settings.errors import InputError
+from trainer.settings.training import image_name
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def choose_device(asked: str) -> str:
+    if asked == "auto":
+        return "cuda" if has_gpu() else "cpu"
+    if asked == "cuda" and not has_gpu():
+        if torch.version.cuda is None:
+            cause = f"the {image_name()} image" if image_name() else "this build of PyTorch"
+            raise InputError(f"--device cuda: {cause} has no GPU support.", "Pass --device cpu.")
+        raise InputError(
+            "--device cuda: no GPU is visible.",
+            "Check the driver with nvidia-smi, give a container --gpus all, or pass --device cpu.",
+        )
+    return asked
+
+
+def best_dtype(device: str) -> str:
+    if device == "cpu":
+        return "float32"
+    return "bfloat16" if is_native(device, "bfloat16") else "float16"
+
+
+def is_native(device: str, dtype: str) -> bool:
+    """Whether the hardware multiplies in this type. Emulation can be a hundred times slower."""
+    if dtype == "float32":
+        return True
+    if device == "cuda":
+        return dtype == "float16" or torch.cuda.get_device_capability() >= (8, 0)
+    return dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported()
+
+
+def gpu_name(device: str) -> str | None:
+    return torch.cuda.get_device_name() if device == "cuda" else None
+
+
+def memory_of(device: str) -> int:
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties(0).total_memory)
+    return usable_memory()
+
+
+def cpu_matrix_rate(size: int = 768, repeats: int = 5) -> float:
+    """Float32 operations a second, from a probe of about a twentieth of a second."""
+    matrix = torch.ones(size, size)
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        torch.mm(matrix, matrix)
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

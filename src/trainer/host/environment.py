@@ -1,0 +1,39 @@
+"""What a run records about the software and the machine that computed it."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from trainer import __version__
+from trainer.settings.training import image_name
+
+_PACKAGES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "datasets")
+
+
+def describe(gpu: str | None, threads: int) -> dict[str, Any]:
+    """Only named facts are recorded, never the process's variables, which may hold secrets."""
+    packages = {"trainer-images": __version__}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    return {
+        "image": image_name(),
+        "commit": os.environ.get("TRAINER_COMMIT") or None,
+        "python": platform.python_version(),
+        "packages": packages,
+        "cpu": cpu_name(),
+        "gpu": gpu,
+        "threads": threads,
+        "processes": 1,
+    }
+
+
+def cpu_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,44 @@
+"""Failures of the machine, as they come out of the libraries, put in a user's words."""
+
+import errno
+import os
+
+from trainer.settings.errors import InputError, TrainerError, first_line
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_MEMORY = ("can't allocate memory", "out of memory")
+
+
+def explain_fault(error: BaseException) -> TrainerError | None:
+    """None for anything else, which is a bug of ours and deserves its traceback."""
+    if isinstance(error, TrainerError):
+        return error
+    # safetensors and torch wrap the system's error in their own, so the text is all there is.
+    text = str(error)
+    if any(os.strerror(number) in text for number in _FULL):
+        return TrainerError(
+            f"The disk is full: {first_line(error)}",
+            "Saved work is intact. Free some space or lower --keep-checkpoints, "
+            "then run the same command again.",
+        )
+    if isinstance(error, MemoryError) or any(phrase in text for phrase in _NO_MEMORY):
+        return TrainerError(
+            "Memory ran out.",
+            "Saved work is intact. Run it again with more memory, a lower --tokens-per-pass "
+            "or --gradient-checkpointing.",
+        )
+    if isinstance(error, PermissionError):
+        return InputError(
+            f"User {os.getuid()} may not use {error.filename}: {error.strerror}.",
+            "Change its owner or permissions, or give a container the --user that wrote it.",
+        )
+    if isinstance(error, OSError) and error.errno:
+        is_path_wrong = error.errno in (
+            errno.ENOTDIR,
+            errno.EISDIR,
+            errno.ENAMETOOLONG,
+            errno.ELOOP,
+        )
+        problem = f"{error.filename or 'Reading or writing failed'}: {error.strerror}."
+        return InputError(problem) if is_path_wrong else TrainerError(problem)
+    return None

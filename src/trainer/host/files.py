@@ -1,0 +1,98 @@
+"""Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PARTIAL, _REPLACED = ".partial", ".replaced"
+# What volumes answer to an operation that they do not have.
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
+
+
+def sha256_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_json(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or the entries of a folder, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network volumes cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, value: object) -> None:
+    partial = _hidden(path, _PARTIAL)
+    try:
+        partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+@contextmanager
+def writing_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `path` once it is whole."""
+    partial, replaced = _hidden(path, _PARTIAL), _hidden(path, _REPLACED)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        # safetensors writes private files, which the host's user could not read from a volume.
+        usual_mode = partial.stat().st_mode & 0o666
+        for file in partial.iterdir():
+            if file.is_file():
+                with suppress(OSError):
+                    file.chmod(usual_mode)
+            sync(file)
+        sync(partial)
+        if path.exists():
+            path.rename(replaced)
+        partial.rename(path)
+        sync(path.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Remove a folder in such a way that it is never seen half gone."""
+    if path.exists():
+        doomed = _hidden(path, _PARTIAL)
+        shutil.rmtree(doomed, ignore_errors=True)
+        path.rename(doomed)
+        shutil.rmtree(doomed)
+
+
+def surviving_copy(path: Path) -> Path:
+    """Where a folder's content is, given that `writing_folder` may have been killed mid-swap."""
+    replaced = _hidden(path, _REPLACED)
+    return replaced if not path.exists() and replaced.exists() else path
+
+
+def recover_folder(path: Path) -> None:
+    """Clear up after a `writing_folder` or `remove_folder` that was killed."""
+    if (survivor := surviving_copy(path)) != path:
+        survivor.rename(path)
+    for suffix in (_PARTIAL, _REPLACED):
+        shutil.rmtree(_hidden(path, suffix), ignore_errors=True)
+
+
+def _hidden(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}{suffix}")

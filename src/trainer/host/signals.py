@@ -1,0 +1,84 @@
+"""Stop requests: SIGTERM, SIGINT, SIGHUP and the time limit.
+
+While there is nothing to save, a signal ends the process at once, from a watcher thread: the main
+thread may be deep in an import, a tokenizer or a compiler. That is safe because everything on disk
+survives a kill. While training, a signal only asks, and the loop looks between layers.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from trainer.settings.errors import EXIT_STOPPED, Stopped
+
+Farewell = Callable[[str], None]
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.launched = time.monotonic()
+        self.deadline: float | None = None
+        self._reason: str | None = None
+        self._farewell: Farewell | None = None
+        self._switching = threading.Lock()
+
+    def listen(self) -> None:
+        """Take over the signals. Call this first of all, from the main thread."""
+        signals = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup still holds
+            signals.append(signal.SIGHUP)
+        read_end, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        for number in signals:
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._watch, args=(read_end, signals), daemon=True).start()
+        # The entrypoint blocks them, since process 1 loses a signal that comes before its handler.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+    def check(self) -> None:
+        """Raise Stopped if a stop was asked for."""
+        if self._reason is not None:
+            raise Stopped(self._reason)
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            raise Stopped("--max-time")
+
+    @contextmanager
+    def at_once(self, farewell: Farewell) -> Iterator[None]:
+        """Inside, a signal calls `farewell` with its name and exits with status 75."""
+        yield from self._handled_by(farewell)
+
+    @contextmanager
+    def when_checked(self) -> Iterator[None]:
+        """Inside, a signal takes effect at the next `check`."""
+        yield from self._handled_by(None)
+
+    def _handled_by(self, farewell: Farewell | None) -> Iterator[None]:
+        with self._switching:
+            before, self._farewell = self._farewell, farewell
+            self._leave_if_asked()
+        try:
+            yield
+        finally:
+            with self._switching:
+                self._farewell = before
+                if farewell is None:
+                    self._reason = None  # the work inside has answered it
+
+    def _watch(self, read_end: int, signals: list[signal.Signals]) -> None:
+        while True:
+            number = os.read(read_end, 1)[0]
+            if number in signals:
+                with self._switching:
+                    self._reason = self._reason or signal.Signals(number).name
+                    self._leave_if_asked()
+
+    def _leave_if_asked(self) -> None:
+        if self._reason is not None and self._farewell is not None:
+            try:
+                self._farewell(self._reason)
+            finally:
+                os._exit(EXIT_STOPPED)

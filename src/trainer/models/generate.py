@@ -1,0 +1,66 @@
+"""Sampling text, for as long as asked: past the model's context the window slides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
+
+from trainer.models.load import context_length
+from trainer.settings.errors import TrainerError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    seed: int
+    temperature: float = 0.8
+    top_k: int = 200
+    top_p: float = 1.0
+
+
+class _KnownTokensOnly(LogitsProcessor):
+    """A model's vocabulary may be padded beyond the tokenizer's."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
+        if scores.isnan().any():
+            raise TrainerError("The model's output is not a number: its weights have diverged.")
+        scores[:, self._vocab_size :] = -torch.inf
+        return scores
+
+
+def generate(
+    model: PreTrainedModel, prompt: Sequence[int], sampling: Sampling, vocab_size: int
+) -> list[int]:
+    """The new ids, up to but without an end token."""
+    ends = model.generation_config.eos_token_id
+    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    options: dict[str, object] = {"do_sample": False}
+    if sampling.temperature > 1e-5:  # below that, the division overflows
+        options = {
+            "do_sample": True,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+        }
+    torch.manual_seed(sampling.seed)
+    context = context_length(model)
+    ids = list(prompt)
+    while (left := sampling.max_new_tokens - len(ids) + len(prompt)) > 0:
+        # A full window drops its oldest quarter, so that it is not read anew for each token.
+        window = ids if len(ids) <= context else ids[-(context - context // 4) :]
+        inputs = torch.tensor([window], device=model.device)
+        output = model.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=min(left, context + 1 - len(window)),
+            logits_processor=LogitsProcessorList([_KnownTokensOnly(vocab_size)]),
+            **options,
+        )
+        ids += output[0, len(window) :].tolist()
+        if ids[-1] in ends:
+            return ids[len(prompt) : -1]
+    return ids[len(prompt) :]

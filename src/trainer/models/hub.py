@@ -1,0 +1,62 @@
+"""Loading by name from the Hugging Face hub, with errors that say which thing went wrong."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trainer.settings.errors import InputError, TrainerError, first_line
+
+_NETWORK_ERRORS = {
+    "ConnectionError",
+    "TimeoutError",
+    "TransportError",
+    "OfflineModeIsEnabled",
+    "LocalEntryNotFoundError",
+}
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn what the libraries raise while they fetch and open `what` into a user's error."""
+    try:
+        yield
+    except (TrainerError, MemoryError):
+        raise
+    except Exception as error:  # the libraries raise many types, and bare Exception too
+        raise _explain(what, error) from None
+
+
+def _explain(what: str, error: BaseException) -> BaseException:
+    causes: list[BaseException] = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    # By name, since the HTTP client behind these classes changes between hub releases.
+    kinds = {base.__name__ for cause in causes for base in type(cause).__mro__}
+    statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes}
+    token = "HF_TOKEN is set" if os.environ.get("HF_TOKEN") else "set HF_TOKEN"
+    if "GatedRepoError" in kinds:
+        return InputError(
+            f"Cannot load {what}: it is gated.",
+            f"Accept its terms on huggingface.co, with the account of your token ({token}).",
+        )
+    if "RevisionNotFoundError" in kinds:
+        return InputError(f"Cannot load {what}: the hub has no such revision.", "Check --revision.")
+    if statuses & {401, 403, 404} or "DatasetNotFoundError" in kinds:
+        return InputError(
+            f"Cannot load {what}: there is no such folder, and the hub has no such name or does "
+            "not give it out.",
+            f"Check the spelling. A private one needs a token that may read it ({token}).",
+        )
+    if kinds & _NETWORK_ERRORS or any(status >= 429 for status in statuses):
+        return TrainerError(
+            f"Cannot load {what}: the hub is unreachable, and it is not in the cache.",
+            "Check the network and HF_HUB_OFFLINE, or download it elsewhere and give its folder.",
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+        return error  # a fault of the disk, not of the input
+    return InputError(f"Cannot load {what}: {first_line(error)}")

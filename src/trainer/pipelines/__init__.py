@@ -1,0 +1,1 @@
+"""One file for each pipeline: settings in; model, batches and schedule out."""

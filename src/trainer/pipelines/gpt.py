@@ -1,0 +1,150 @@
+"""`trainer gpt`: pre-train a language model from scratch."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainer.data.batch import Batch
+from trainer.data.streams import StreamReader
+from trainer.data.tokenizer import Tokenizer
+from trainer.data.tokens import META, Split
+from trainer.data.windows import Windows
+from trainer.engine.task import Context, Task
+from trainer.host.units import format_duration
+from trainer.models.footprint import gpt_footprint
+from trainer.models.load import read_config
+from trainer.runs.manifest import DamageError, read_json
+from trainer.settings.errors import InputError
+from trainer.settings.gpt import GptSettings
+from trainer.settings.layers import Resolved
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_CPU_PRESETS = ("cpu_quick", "demo")
+_SHARE_OF_MATRIX_RATE = 0.6  # that a training step reaches on a CPU
+
+log = logging.getLogger(__name__)
+
+
+class GptTask(Task):
+    settings: GptSettings
+
+    def __init__(self, resolved: Resolved[GptSettings], context: Context) -> None:
+        self.settings = settings = resolved.settings
+        assert settings.max_steps is not None
+        self.steps = settings.max_steps
+        if context.is_new_run and context.device == "cpu":
+            self._warn_of_a_long_run(resolved)
+
+        data = StreamReader(settings, context.cache, context.display).read(
+            settings.data,
+            settings.val_data,
+            Tokenizer.beside(context.parent) if context.parent else None,
+            is_named=resolved.is_given("tokenizer"),
+        )
+        self.tokenizer, self.vocab_size = data.tokenizer, data.vocab_size
+        if context.parent:
+            self._fit_to(context.parent)
+        self._windows = {"train_loss": self._windows_of(data.train)}
+        if data.val:
+            self._windows["val_loss"] = self._windows_of(data.val)
+        self._fixed_starts = {
+            name: windows.fixed_starts(settings.eval_iters * settings.batch_size)
+            for name, windows in self._windows.items()
+        }
+        self.evaluation_tokens = sum(map(len, self._fixed_starts.values())) * settings.seq_len
+
+        self.inputs = {
+            "data": data.train.sha256,
+            "val_data": data.val and data.val.sha256,
+            "tokenizer": data.tokenizer and data.tokenizer.sha256,
+            "vocab_size": self.vocab_size,
+        }
+        windows = len(self._fixed_starts.get("val_loss", ()))
+        self.validation_key = f"{self.inputs['val_data']}:{windows}x{settings.seq_len}"
+        self.footprint = gpt_footprint(settings, settings.seq_len, self.vocab_size)
+        step_tokens = settings.sequences_per_step * settings.seq_len
+        self.summary = {
+            "model": f"{settings.arch}, {settings.n_layer} layers, {settings.n_head} heads, width "
+            f"{settings.n_embd}, context {settings.seq_len}: "
+            f"{self.footprint.parameters:,} parameters",
+            "data": f"{len(data.train.tokens):,} training and "
+            f"{len(data.val.tokens) if data.val else 0:,} validation tokens, "
+            f"a vocabulary of {self.vocab_size:,}",
+            "length": f"{self.steps:,} steps of {step_tokens:,} tokens, "
+            f"{self.steps * step_tokens / len(data.train.tokens):,.2f} passes over the data",
+        }
+
+    def build_model(self) -> "PreTrainedModel":
+        from trainer.models.build import build_model
+
+        end_id = self.tokenizer.end_id if self.tokenizer else None
+        settings = self.settings
+        return build_model(settings, settings.seq_len, self.vocab_size, end_id, settings.seed)
+
+    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+        count, windows = self.settings.sequences_per_step, self._windows["train_loss"]
+        starts = windows.training_starts((step - 1) * count, count, self.settings.seed)
+        return windows.batches(starts, tokens_per_pass)
+
+    def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
+        return {
+            name: self._windows[name].batches(starts, tokens_per_pass)
+            for name, starts in self._fixed_starts.items()
+        }
+
+    def _windows_of(self, split: Split) -> Windows:
+        if len(split.tokens) <= self.settings.seq_len:
+            raise InputError(
+                f"{split.name} has {len(split.tokens):,} tokens, and a context of "
+                f"{self.settings.seq_len} needs {self.settings.seq_len + 1}.",
+                "Add text, lower --seq-len, or change --val-fraction (0 is no validation).",
+            )
+        return Windows(split.tokens, self.settings.seq_len)
+
+    def _fit_to(self, parent: Path) -> None:
+        config = read_config(parent)
+        if self.vocab_size > config["vocab_size"]:
+            raise InputError(
+                f"--data has a vocabulary of {self.vocab_size:,}, and the model in {parent} one "
+                f"of {config['vocab_size']:,}.",
+                "Use data that was prepared with the model's tokenizer.",
+            )
+        self.vocab_size = config["vocab_size"]
+        if config.get("n_positions", self.settings.seq_len) != self.settings.seq_len:
+            raise InputError(
+                f"The gpt2 model in {parent} has learnt {config['n_positions']} positions, "
+                f"so --seq-len cannot become {self.settings.seq_len}."
+            )
+
+    def _warn_of_a_long_run(self, resolved: Resolved[GptSettings]) -> None:
+        """Before the text is prepared, which can itself take a while."""
+        from trainer.host.devices import cpu_matrix_rate
+
+        settings = self.settings
+        is_gpu_preset = (
+            resolved.sources["n_embd"] == "preset" and settings.preset not in _CPU_PRESETS
+        )
+        footprint = gpt_footprint(settings, settings.seq_len, _likely_vocab_size(settings))
+        flops = footprint.flops_per_token * settings.sequences_per_step * settings.seq_len
+        flops += footprint.muon_flops if settings.optimizer == "muon" else 0
+        if is_gpu_preset or flops * self.steps > 1e14:
+            seconds = flops * self.steps / (_SHARE_OF_MATRIX_RATE * cpu_matrix_rate())
+            log.warning(
+                "%s take about %s on this CPU. --preset cpu_quick suits a CPU.",
+                f"The preset {settings.preset} is made for a GPU, and will"
+                if is_gpu_preset
+                else "This run will",
+                format_duration(seconds),
+            )
+
+
+def _likely_vocab_size(settings: GptSettings) -> int:
+    with suppress(DamageError, OSError, KeyError, TypeError, ValueError):
+        return min(1 << 20, int(read_json(Path(settings.data) / META)["vocab_size"]))
+    if settings.tokenizer.startswith("bpe:"):
+        return int(settings.tokenizer.removeprefix("bpe:"))
+    return 256 if settings.tokenizer in ("char", "bytes") else 50_000

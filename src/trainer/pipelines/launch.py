@@ -1,0 +1,118 @@
+"""From a pipeline's settings to its run. Until all checks have passed, --out is left as it is."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.engine.task import Context, Task
+from trainer.host import volumes
+from trainer.host.signals import StopRequest
+from trainer.models.load import find_model, load_model
+from trainer.runs.display import Display
+from trainer.runs.folder import RunFolder
+from trainer.runs.manifest import Manifest
+from trainer.runs.restart import Restart, Start
+from trainer.settings.declare import flag
+from trainer.settings.errors import InputError
+from trainer.settings.layers import Resolved
+from trainer.settings.training import TrainSettings, image_name
+
+log = logging.getLogger(__name__)
+
+
+def launch(
+    pipeline: type[Task], resolved: Resolved[TrainSettings], stop: StopRequest, display: Display
+) -> Resolved[TrainSettings]:
+    """Train, or under --dry-run stop short of it. Returns the settings as they were settled."""
+    is_dry = resolved.settings.dry_run
+    folder = RunFolder(Path(resolved.settings.out))
+    volumes.require_writable(folder.path)
+    if folder.lock.path.exists() and not is_dry:
+        folder.lock.acquire()
+    try:
+        restart = Restart(folder, resolved.command, resolved.settings)
+        parent = restart.parent
+        resolved = _with_shape_of(parent.manifest if parent else None, resolved)
+        restart.check_settings(resolved.settings)
+        with volumes.cache_folder(None if is_dry else folder.path) as cache:
+            from trainer.engine.arithmetic import choose_arithmetic, choose_device
+
+            before = restart.settings_before
+            device = choose_device(resolved, before)
+            context = Context(device, cache, parent and parent.path, not before, display)
+            task = pipeline(resolved, context)
+            start = restart.decide(task.settings, task.inputs)
+            if start.is_finished and not is_dry:
+                log.info("This run has finished already: its model is in %s.", folder.model)
+                return resolved
+            _check_start(start, task, folder)
+            arithmetic = choose_arithmetic(resolved, task, device, before)
+            task.settings = dataclasses.replace(task.settings, **dataclasses.asdict(arithmetic))
+            if not is_dry:
+                from trainer.engine.session import Session
+
+                session = Session(resolved.command, task, arithmetic, folder, stop, display)
+                session.train(start, restart.found)
+            return dataclasses.replace(resolved, settings=task.settings)
+    finally:
+        folder.lock.release()
+
+
+def evaluate_only(
+    pipeline: type[Task], resolved: Resolved[TrainSettings], display: Display
+) -> Mapping[str, Any]:
+    """A run's evaluation, done on its saved model with no change to its folder."""
+    settings = resolved.settings
+    found = find_model(Path(settings.resume if isinstance(settings.resume, str) else settings.out))
+    resolved = _with_shape_of(found.manifest, resolved)
+    with volumes.cache_folder() as cache:
+        import torch
+
+        from trainer.engine.arithmetic import choose_device
+        from trainer.engine.loss import mean_loss
+        from trainer.host.limits import usable_cores
+
+        device = choose_device(resolved, {})
+        torch.set_num_threads(settings.threads or usable_cores())
+        task = pipeline(resolved, Context(device, cache, found.path, False, display))
+        model = load_model(found.path, device)
+        tokens = settings.tokens_per_pass or settings.batch_size * task.settings.seq_len
+        with display.working("Evaluating", task.evaluation_tokens) as advance:
+            losses = {
+                name: mean_loss(model, batches, torch.float32, advance)
+                for name, batches in task.evaluation(tokens).items()
+            }
+    return {"model": str(found.path), **losses}
+
+
+def _with_shape_of(
+    parent: Manifest | None, resolved: Resolved[TrainSettings]
+) -> Resolved[TrainSettings]:
+    if parent is None:
+        return resolved
+    shape = {name: parent.settings[name] for name in resolved.settings.SHAPE}
+    for name, value in shape.items():
+        if resolved.is_given(name) and value != getattr(resolved.settings, name):
+            log.warning("%s is ignored: the saved model has %s.", flag(name), value)
+    if not resolved.is_given("seq_len"):
+        shape["seq_len"] = parent.settings["seq_len"]
+    return resolved.changed("checkpoint", **shape)
+
+
+def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
+    if start.step > task.steps:
+        raise InputError(
+            f"The checkpoint is at step {start.step:,}, past the last step, {task.steps:,}.",
+            "Raise --max-steps, which counts from the start of the first run, or pass --reset-step.",
+        )
+    if start.origin and start.step == task.steps:
+        log.warning("The checkpoint is at the last step: raise --max-steps to train it further.")
+    if (task.settings.warmup_steps or 0) > task.steps:
+        log.warning("The run ends during its warm-up, and never reaches --learning-rate.")
+    if image_name() and not volumes.is_mounted(folder.path):
+        log.warning(
+            '%s is not a volume and goes with the container. To keep it: -v "$PWD/out:/output"',
+            folder.path,
+        )

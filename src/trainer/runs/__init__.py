@@ -1,0 +1,1 @@
+"""The run folder: manifest, checkpoints, lock and logs. Imports no torch."""

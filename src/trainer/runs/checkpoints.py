@@ -1,0 +1,122 @@
+"""Checkpoint folders. One counts once its marker, which holds each file's checksum, is written."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainer.host import files
+from trainer.runs.manifest import DamageError, Manifest, read_json, require_known_format
+
+FORMAT = 1
+MARKER = "checkpoint.json"
+STATE = "state.json"
+WEIGHTS = "model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Progress:
+    """All that the loop knows besides tensors. Batches and dropout follow from `step`."""
+
+    step: int = 0
+    tokens: int = 0
+    # Of the last step, for a line of metrics that a stop during its evaluation left unwritten.
+    loss: float | None = None
+    grad_norm: float | None = None
+    learning_rate: float = 0.0
+    is_reported: bool = True
+    val_loss: float | None = None
+    bad_steps: int = 0  # in a row
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint whose files have been verified."""
+
+    path: Path
+    progress: Progress
+    manifest: Manifest  # the run's, when this was saved
+    sha256: str  # of its weights and optimizer state
+
+
+def verify(path: Path) -> Checkpoint:
+    marker = read_json(path / MARKER)
+    require_known_format(marker, FORMAT, path / MARKER)
+    checksums = marker.get("files")
+    if not isinstance(checksums, dict) or not {STATE, WEIGHTS, OPTIMIZER} <= checksums.keys():
+        raise DamageError(f"{MARKER} does not list the checkpoint's files")
+    present = {file.name for file in path.iterdir()}
+    for name, checksum in checksums.items():
+        if name not in present:
+            raise DamageError(f"{name} is missing")
+        if files.sha256_file(path / name) != checksum:
+            raise DamageError(f"{name} does not match its checksum")
+    state = read_json(path / STATE)
+    return Checkpoint(
+        path,
+        Progress(**state["progress"]),
+        Manifest.from_json(state["run"], path / STATE),
+        files.sha256_json([checksums[WEIGHTS], checksums[OPTIMIZER]]),
+    )
+
+
+class Checkpoints:
+    """The `checkpoints/` folder of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Ascending. Includes the leftovers of a killed save, which are not checkpoints."""
+        names = (path.name for path in self.folder.glob("*"))
+        found = (re.fullmatch(r"\.?step-(\d{8,})(\.partial|\.replaced)?", name) for name in names)
+        return sorted({int(match[1]) for match in found if match})
+
+    def intact(self) -> Iterator[Checkpoint]:
+        """Newest first, with a warning for each damaged one that is passed over."""
+        for step in reversed(self.steps()):
+            path = files.surviving_copy(self.path(step))
+            if path.is_dir():
+                try:
+                    yield verify(path)
+                except DamageError as damage:
+                    log.warning("Passing over the damaged checkpoint %s: %s.", path, damage)
+
+    def save(
+        self, progress: Progress, manifest: Manifest, write: Callable[[Path], None], *, keep: bool
+    ) -> None:
+        """`write` puts the tensors in a folder. With `keep`, pruning spares the checkpoint."""
+        with files.writing_folder(self.path(progress.step)) as folder:
+            write(folder)
+            files.write_json(
+                folder / STATE, {"progress": asdict(progress), "run": manifest.as_json()}
+            )
+            checksums = {file.name: files.sha256_file(file) for file in sorted(folder.iterdir())}
+            files.write_json(folder / MARKER, {"format": FORMAT, "keep": keep, "files": checksums})
+
+    def prune(self, keep_newest: int) -> None:
+        if keep_newest:
+            for step in self.steps()[:-keep_newest]:
+                if not self._is_kept(step):
+                    files.remove_folder(self.path(step))
+
+    def remove_after(self, step: int) -> None:
+        for later in reversed(self.steps()):
+            files.recover_folder(self.path(later))
+            if later > step:
+                files.remove_folder(self.path(later))
+
+    def _is_kept(self, step: int) -> bool:
+        with suppress(DamageError):
+            return read_json(self.path(step) / MARKER).get("keep") is True
+        return False

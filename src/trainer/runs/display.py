@@ -1,0 +1,28 @@
+"""What long work tells whoever is watching. The command line decides how that looks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+Advance = Callable[[int], None]
+
+
+class Display:
+    """Shows nothing. Notes and warnings go through `logging` instead."""
+
+    @contextmanager
+    def working(self, label: str, total: int | None) -> Iterator[Advance]:
+        """Yield a function to call with each further amount done."""
+        yield lambda _: None
+
+    def summary(self, event: str, lines: Mapping[str, str], facts: Mapping[str, Any]) -> None:
+        """The start or the end of a run: `lines` for people, `facts` for programs."""
+
+    def stepped(self, step: int, steps: int, loss: float | None, rate: float, eta: float) -> None:
+        """After each step; `rate` is in tokens a second and `eta` in seconds."""
+
+    def logged(self, metrics: Mapping[str, Any]) -> None:
+        """A line that went into metrics.jsonl."""
+
+    def sample(self, text: str) -> None:
+        """Text that the model wrote."""

@@ -1,0 +1,124 @@
+"""The layout of a run folder, and the changes made to it as a whole."""
+
+import logging
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.host import files
+from trainer.runs.checkpoints import MARKER, Checkpoint, Checkpoints, verify
+from trainer.runs.journal import Journal, timestamp
+from trainer.runs.lock import RunLock
+from trainer.runs.manifest import DamageError, Manifest, read_json
+from trainer.settings.errors import InputError
+
+MANIFEST = "run.json"
+BEST_RECORD = "best.json"
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.best = path / "best"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.metrics = Journal(path / "metrics.jsonl")
+        self.events = Journal(path / "events.jsonl")
+        self.lock = RunLock(path)
+
+    def read_manifest(self) -> Manifest | None:
+        """run.json, or a checkpoint's copy if that is damaged. None where there is neither."""
+        try:
+            return Manifest.from_json(read_json(self.path / MANIFEST), self.path / MANIFEST)
+        except DamageError as damage:
+            if (checkpoint := next(self.checkpoints.intact(), None)) is None:
+                return None
+            log.warning("%s; using the copy in %s.", damage, checkpoint.path)
+            return checkpoint.manifest
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        files.write_json(self.path / MANIFEST, manifest.as_json())
+
+    def record_event(self, event: str, step: int, reason: str) -> None:
+        self.events.append({"time": timestamp(), "event": event, "step": step, "reason": reason})
+
+    def best_record(self) -> dict[str, Any]:
+        """What best/ holds. The record lies inside it, so a kill cannot set the two apart."""
+        with suppress(DamageError):
+            return read_json(self.best / BEST_RECORD)
+        return {}
+
+    def occupied_names(self) -> list[str]:
+        """Which of the names that a run writes are taken."""
+        paths = (self.path / MANIFEST, self.metrics.path, self.events.path, self.model, self.best)
+        taken = [path.name for path in paths if path.exists()]
+        return taken + ([self.checkpoints.folder.name] if self.checkpoints.steps() else [])
+
+    def claim(self) -> None:
+        """Make and lock the folder, and refuse a volume on which saving would not be safe."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.lock.acquire()
+        probe = self.path / ".probe"
+        try:
+            files.recover_folder(probe)
+            with files.writing_folder(probe) as folder:
+                files.write_json(folder / "probe.json", {})
+            files.remove_folder(probe)
+        except OSError as error:
+            if error.errno not in files.UNSUPPORTED:
+                raise
+            raise InputError(
+                f"The volume of {self.path} cannot rename files and folders ({error.strerror}), "
+                "so a save could be left half done.",
+                "Put --out on a disk or NFS volume, and copy the result to object storage after.",
+            ) from None
+        for folder in (self.model, self.best):
+            files.recover_folder(folder)
+
+    def remove_model(self, manifest: Manifest | None) -> None:
+        result = manifest.result if manifest else None
+        self.rescue_foreign_files(self.model, (result or {}).get("files"))
+        files.remove_folder(self.model)
+
+    def clear(self, manifest: Manifest | None) -> None:
+        """Delete what a run wrote. The manifest goes last, so a retry still knows the folder."""
+        self.remove_model(manifest)
+        self.rescue_foreign_files(self.best, self.best_record().get("files"))
+        files.remove_folder(self.best)
+        self.checkpoints.remove_after(-1)
+        for path in (self.metrics.path, self.events.path, self.path / MANIFEST):
+            path.unlink(missing_ok=True)
+
+    def rescue_foreign_files(self, folder: Path, written: list[str] | None) -> None:
+        """People put conversions and notes beside a model: move those aside before it goes."""
+        foreign = [path for path in folder.glob("*") if written and path.name not in written]
+        if foreign:
+            refuge = Path(tempfile.mkdtemp(prefix=f"{folder.name}-kept-", dir=self.path))
+            refuge.chmod(folder.stat().st_mode)
+            for path in foreign:
+                path.rename(refuge / path.name)
+            log.warning("Moved the files in %s that no run wrote to %s.", folder, refuge)
+
+
+def find_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint that a path means: itself, or the newest intact one of a run."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.", "Give a run folder or one of its checkpoints.")
+    if (path / MARKER).exists() or path.name.startswith("step-"):
+        try:
+            return verify(path)
+        except DamageError as damage:
+            raise InputError(
+                f"The checkpoint {path} is damaged: {damage}.", "Give an earlier one."
+            ) from None
+    if path.is_dir():
+        folder = path if path.name == "checkpoints" else path / "checkpoints"
+        if checkpoint := next(Checkpoints(folder).intact(), None):
+            return checkpoint
+    raise InputError(
+        f"{path} holds no intact checkpoint.",
+        "Give a run folder, or a folder such as RUN/checkpoints/step-00001000.",
+    )

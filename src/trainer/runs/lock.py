@@ -1,0 +1,46 @@
+"""One live run to a folder. The kernel drops the lock with its process, so none goes stale."""
+
+import fcntl
+import os
+from pathlib import Path
+
+from trainer.settings.errors import InputError, TrainerError
+
+NAME = ".trainer.lock"
+
+
+class RunLock:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / NAME
+        self._descriptor: int | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._descriptor is not None
+
+    def acquire(self) -> None:
+        """Take the lock. Where its file exists already, this changes nothing on disk."""
+        if self.is_held:
+            return
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            os.close(descriptor)
+            if isinstance(error, BlockingIOError):
+                raise TrainerError(
+                    f"Another run is live in {self.path.parent}.",
+                    "Wait for it, stop it, or choose another --out.",
+                ) from None
+            raise InputError(
+                f"The volume of {self.path.parent} has no file locks ({error.strerror}), "
+                "so two runs could overwrite each other there.",
+                "Put --out on a local disk or on a volume with flock, such as NFS 4.",
+            ) from None
+        self._descriptor = descriptor
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None

@@ -1,0 +1,186 @@
+"""Everything that a live run writes to its folder, in an order that survives a kill anywhere."""
+
+import dataclasses
+import logging
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.host import files
+from trainer.host.limits import peak_memory
+from trainer.runs.checkpoints import Progress
+from trainer.runs.folder import BEST_RECORD, RunFolder
+from trainer.runs.manifest import Manifest
+from trainer.runs.restart import Start
+
+_SECONDS_BETWEEN_MANIFESTS = 1.0
+
+Write = Callable[[Path], None]  # puts files in an empty folder
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, start: Start, fresh: Manifest) -> None:
+        """`fresh` describes the command given now; the run's history is added to it."""
+        self._folder = folder
+        self._start = start
+        self._saved: Progress | None = None
+        self._manifest_written = 0.0
+        self.manifest = fresh
+        earlier = start.manifest
+        fresh.run_id = earlier.run_id if earlier else uuid.uuid4().hex
+        fresh.step = start.step
+        fresh.checkpoint_step = start.step if start.checkpoint else None
+        fresh.origins = [*(earlier.origins if earlier else []), *filter(None, [start.origin])]
+        if fresh.origins:
+            fresh.inputs["resume"] = fresh.origins[-1]["sha256"]
+
+    def begin(self, arithmetic: dict[str, Any], save_state: Write) -> Progress:
+        """Bring the folder to the starting step: what came after it will be done again."""
+        folder, start = self._folder, self._start
+        progress = self._starting_progress()
+        changes = self._note_arithmetic(arithmetic)
+        folder.remove_model(start.manifest)
+        if start.origin:
+            # Saved here at once, so that PATH is applied once and is not needed again.
+            self._write_checkpoint(progress, save_state, keep=False)
+        self._write_manifest()
+        folder.checkpoints.remove_after(progress.step if start.checkpoint else -1)
+        last_logged = progress.step if progress.is_reported else progress.step - 1
+        folder.metrics.keep_only(lambda line: line.get("step", 0) <= last_logged)
+        folder.events.keep_only(lambda _: True)
+        folder.record_event("resume" if start.manifest else "start", progress.step, self._reason())
+        if changes:
+            log.warning("Computing differently from here on, which changes rounding: %s.", changes)
+            folder.record_event("arithmetic", progress.step, changes)
+        self._saved = dataclasses.replace(progress)
+        return progress
+
+    def log(
+        self, progress: Progress, rate: float | None, losses: Mapping[str, float | None]
+    ) -> dict[str, Any]:
+        line = {
+            "step": progress.step,
+            "loss": progress.loss,
+            "learning_rate": progress.learning_rate,
+            "grad_norm": progress.grad_norm,
+            "tokens": progress.tokens,
+            "tokens_per_second": rate,
+            "val_loss": None,
+            **losses,
+        }
+        self._folder.metrics.append(line)
+        self.manifest.step = progress.step
+        if time.monotonic() - self._manifest_written > _SECONDS_BETWEEN_MANIFESTS:
+            self._write_manifest()
+        return line
+
+    def offer_best(self, progress: Progress, validation_key: str, save_model: Write) -> None:
+        best = self._folder.best_record()
+        is_comparable = best.get("validation_key") == validation_key
+        if progress.val_loss is None or (is_comparable and best["val_loss"] <= progress.val_loss):
+            return
+        with files.writing_folder(self._folder.best) as folder:
+            save_model(folder)
+            record = {
+                "step": progress.step,
+                "val_loss": progress.val_loss,
+                "validation_key": validation_key,
+                "files": sorted([BEST_RECORD, *(file.name for file in folder.iterdir())]),
+            }
+            files.write_json(folder / BEST_RECORD, record)
+            self._folder.rescue_foreign_files(self._folder.best, best.get("files"))
+
+    def save(self, progress: Progress, save_state: Write, *, keep: bool = False) -> None:
+        if progress == self._saved:
+            return
+        self._folder.metrics.sync()  # a checkpoint vouches for the lines up to its step
+        self.manifest.step = progress.step
+        self._write_checkpoint(progress, save_state, keep=keep)
+        self.manifest.checkpoint_step = progress.step
+        self._write_manifest()
+        self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
+        self._saved = dataclasses.replace(progress)
+
+    def finish(self, progress: Progress, save_model: Write) -> None:
+        with files.writing_folder(self._folder.model) as folder:
+            save_model(folder)
+            names = sorted(file.name for file in folder.iterdir())
+            shards = [files.sha256_file(path) for path in sorted(folder.glob("*.safetensors"))]
+        best = self._folder.best_record()
+        self.manifest.result = {
+            "weights_sha256": shards[0] if len(shards) == 1 else files.sha256_json(shards),
+            "val_loss": progress.val_loss,
+            "peak_memory_bytes": peak_memory(),
+            "loss": progress.loss,
+            "tokens": progress.tokens,
+            "best_step": best.get("step"),
+            "best_val_loss": best.get("val_loss"),
+            "files": names,
+        }
+        self.manifest.status = "finished"
+        self._write_manifest()
+        self._folder.record_event("finish", progress.step, "reached the last step")
+
+    def stopped(self, reason: str) -> None:
+        self.manifest.status = "stopped"
+        self._write_manifest()
+        self._folder.record_event("stop", self.manifest.step, reason)
+
+    def failed(self, reason: str) -> None:
+        self.manifest.status, self.manifest.result = "failed", None
+        # The cause may be a full disk, and must not be hidden by a second failure here.
+        for record in (
+            lambda: files.remove_folder(self._folder.model),
+            self._write_manifest,
+            lambda: self._folder.record_event("failure", self.manifest.step, reason),
+        ):
+            with suppress(OSError):
+                record()
+
+    def _starting_progress(self) -> Progress:
+        start = self._start
+        if start.checkpoint is None or start.step == 0:
+            return Progress()
+        progress = dataclasses.replace(start.checkpoint.progress)
+        if start.origin:
+            progress.bad_steps = 0
+            # With no step left to take, the result still needs a loss on the data given now.
+            progress.is_reported = progress.step != self.manifest.settings["max_steps"]
+        return progress
+
+    def _note_arithmetic(self, arithmetic: dict[str, Any]) -> str:
+        """Add this process's to the history. Returns what differs from the steps before it."""
+        step, earlier = self._start.step, self._start.manifest
+        history = (
+            [each for each in earlier.arithmetic if each["from_step"] < step] if earlier else []
+        )
+        changes = [
+            f"{name} {history[-1].get(name)} to {value}"
+            for name, value in arithmetic.items()
+            if history and history[-1].get(name) != value
+        ]
+        if changes or not history:
+            history.append({"from_step": step, **arithmetic})
+        self.manifest.arithmetic = history
+        return ", ".join(changes)
+
+    def _reason(self) -> str:
+        if self._start.origin:
+            return f"from {self._start.origin['path']} at step {self._start.origin['step']}"
+        if self._start.manifest is None:
+            return "a new run"
+        status = self._start.manifest.status
+        return "the last process died" if status == "running" else f"the run had {status}"
+
+    def _write_checkpoint(self, progress: Progress, save_state: Write, *, keep: bool) -> None:
+        snapshot = dataclasses.replace(self.manifest, checkpoint_step=progress.step)
+        self._folder.checkpoints.save(progress, snapshot, save_state, keep=keep)
+
+    def _write_manifest(self) -> None:
+        self._folder.write_manifest(self.manifest)
+        self._manifest_written = time.monotonic()

@@ -1,0 +1,47 @@
+"""What is said at the start and at the end of a run."""
+
+from collections.abc import Mapping
+
+from trainer.host.limits import usable_memory
+from trainer.host.units import format_bytes, format_duration
+from trainer.runs.display import Display
+from trainer.runs.folder import RunFolder
+from trainer.runs.manifest import Manifest
+
+
+def show_start(
+    display: Display, folder: RunFolder, manifest: Manifest, of_task: Mapping[str, str]
+) -> None:
+    settings, machine = manifest.settings, manifest.environment
+    resuming = f", from step {manifest.step:,}" if manifest.step else ""
+    preset = f" with preset {settings['preset']}" if settings["preset"] else ""
+    lines = {
+        "run": f"{manifest.pipeline}{preset} in {folder.path}{resuming}",
+        **of_task,
+        "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
+        f"{settings['schedule']} schedule, {settings['warmup_steps']:,} warm-up steps",
+        "machine": f"{machine['gpu'] or machine['cpu']}, {settings['dtype']}, "
+        f"{settings['threads']} threads, {format_bytes(usable_memory())} of memory",
+    }
+    facts = {"step": manifest.step, "out": str(folder.path), "settings": settings}
+    display.summary("start", lines, facts)
+
+
+def show_end(display: Display, folder: RunFolder, manifest: Manifest, seconds: float) -> None:
+    facts = {"step": manifest.step, "seconds": round(seconds, 1), "result": manifest.result}
+    if (result := manifest.result) is None:
+        saved = "nothing to save yet" if manifest.checkpoint_step is None else "saved"
+        lines = {"stopped": f"at step {manifest.step:,} after {format_duration(seconds)}; {saved}"}
+        display.summary("stop", lines, facts)
+        return
+    lines = {
+        "finished": f"step {manifest.step:,}, {result['tokens']:,} tokens, "
+        f"{format_duration(seconds)}, peak memory {format_bytes(result['peak_memory_bytes'])}"
+    }
+    if result["val_loss"] is not None:
+        lines["val loss"] = (
+            f"{result['val_loss']:.4f}; the best, {result['best_val_loss']:.4f} at step "
+            f"{result['best_step']:,}, is in {folder.best}"
+        )
+    lines["model"] = f"{folder.model} (weights {result['weights_sha256'][:12]})"
+    display.summary("finish", lines, facts)

@@ -1,0 +1,1 @@
+"""Settings: their declarations, layers and errors. Imports no torch."""

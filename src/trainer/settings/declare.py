@@ -1,0 +1,92 @@
+"""How a setting is declared. Its flag, variable, YAML key, help and reference follow from that."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, ClassVar
+
+from trainer.settings.values import Parser
+
+
+class Kind(Enum):
+    """What a change of the setting means for a run that has started."""
+
+    RECIPE = "recipe"  # what is trained: a change is refused
+    INPUT = "input"  # recipe too, but compared by the content that it leads to
+    ARITHMETIC = "arithmetic"  # changes only rounding: recorded, and reused on resume
+    FREE = "free"  # never changes the weights
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A default that follows from other settings. Derived defaults resolve in declared order."""
+
+    compute: Callable[[Mapping[str, Any]], object]
+    description: str
+
+
+@dataclass(frozen=True)
+class Declaration:
+    default: object
+    parser: Parser
+    kind: Kind
+    help: str
+    aliases: tuple[str, ...] = ()
+    name: str = ""
+    group: str = ""
+
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+
+def setting(
+    default: object, parser: Parser, kind: Kind, help: str, *, aliases: tuple[str, ...] = ()
+) -> Any:
+    """Declare a field of a Settings dataclass."""
+    return dataclasses.field(
+        metadata={"declaration": Declaration(default, parser, kind, help, aliases)}
+    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "TRAINER_" + name.upper()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of settings. A command's settings inherit from the groups that it takes."""
+
+    GROUP: ClassVar[str] = "Settings"
+    # Another default for an inherited setting, without declaring it again.
+    DEFAULTS: ClassVar[Mapping[str, object]] = {}
+
+    def check(self) -> None:
+        """Raise InputError where settings contradict each other."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.declarations()}
+
+    @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        groups = {
+            name: vars(base)["GROUP"]
+            for base in cls.__mro__
+            if "GROUP" in vars(base)
+            for name in vars(base).get("__annotations__", ())
+        }
+        declared = {}
+        for field in dataclasses.fields(cls):
+            declaration = field.metadata["declaration"]
+            declared[field.name] = dataclasses.replace(
+                declaration,
+                name=field.name,
+                group=groups.get(field.name, Settings.GROUP),
+                default=cls.DEFAULTS.get(field.name, declaration.default),
+            )
+        return declared

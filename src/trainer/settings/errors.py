@@ -1,0 +1,39 @@
+"""The ways a command ends other than in success, each with its exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75  # EX_TEMPFAIL in sysexits.h
+
+
+class TrainerError(Exception):
+    """A failure that may pass on a retry. Shown as its message, with no traceback."""
+
+    exit_status = EXIT_FAILED
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem}\n{remedy}" if remedy else problem)
+
+
+class InputError(TrainerError):
+    """Bad settings or input: a retry would fail in the same way."""
+
+    exit_status = EXIT_BAD_INPUT
+
+
+class Stopped(BaseException):
+    """Unwinds work on a stop request. Not an Exception, so that no library swallows it."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known name, or nothing when none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {nearest[0]}? " if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The part of a library's error that is worth showing to a user."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,85 @@
+"""YAML files of settings: a user's own, and the presets and hardware profiles that we ship."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from trainer.settings.errors import InputError, suggest
+
+MAX_FILE_BYTES = 1 << 20
+_NULLS = ("", "~", "null", "Null", "NULL")
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries configs/ inside the package; a checkout keeps it at the top.
+_CONFIGS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent.parent) / "configs"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One value as a layer gave it, and where, for messages."""
+
+    name: str
+    text: str
+    where: str
+
+
+def read_entries(path: Path) -> list[Entry]:
+    """The `name: value` lines of a file. Values stay text, so YAML's own typing plays no part."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large to be a settings file.")
+    layout = "Write one `name: value` on each line, such as `max_steps: 1000`."
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.", layout) from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply.", layout) from None
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} does not hold settings.", layout)
+    entries = []
+    for key, value in root.value:
+        line_of_key = f"{path}, line {key.start_mark.line + 1}"
+        if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
+            raise InputError(
+                f"{line_of_key}: a setting takes one value, not a list or map.", layout
+            )
+        if value.style or value.value not in _NULLS:
+            name = key.value.replace("-", "_")
+            entries.append(Entry(name, value.value, f"{line_of_key}: {key.value}"))
+    return entries
+
+
+def presets(pipeline: str) -> dict[str, Path]:
+    return _shipped(_CONFIGS / "presets" / pipeline)
+
+
+def hardware_profiles() -> dict[str, Path]:
+    return _shipped(_CONFIGS / "hardware")
+
+
+def summary_line(path: Path) -> str:
+    """A shipped file says what it is for in its opening comment."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def pick(entry: Entry, available: dict[str, Path], what: str) -> Path:
+    if entry.text not in available:
+        raise InputError(
+            f"{entry.where}: there is no {what} named {entry.text!r}.",
+            f"{suggest(entry.text, available)}Choose from: {', '.join(available)}.",
+        )
+    return available[entry.text]
+
+
+def _shipped(folder: Path) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

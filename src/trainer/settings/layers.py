@@ -1,0 +1,119 @@
+"""Resolve a command's settings: default, hardware profile, preset, config, environment, flag."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from trainer.settings import files
+from trainer.settings.declare import Declaration, Derived, Settings, flag, variable
+from trainer.settings.errors import InputError, suggest
+from trainer.settings.files import Entry
+
+S_co = TypeVar("S_co", bound=Settings, covariant=True)
+
+# Read by the program or set by the images, but not settings of any command.
+RESERVED_VARIABLES = ("TRAINER_PIPELINE", "TRAINER_IMAGE", "TRAINER_COMMIT")
+_USER_LAYERS = ("config", "environment", "flag")
+
+
+@dataclass(frozen=True)
+class Resolved(Generic[S_co]):
+    command: str
+    settings: S_co
+    sources: Mapping[str, str]  # the layer that each value came from
+
+    def is_given(self, name: str) -> bool:
+        """Whether the user set this, rather than a default, profile or preset."""
+        return self.sources[name] in _USER_LAYERS
+
+    def changed(self, source: str, **values: Any) -> "Resolved[S_co]":
+        settings = dataclasses.replace(self.settings, **values)
+        return Resolved(self.command, settings, {**self.sources, **dict.fromkeys(values, source)})
+
+
+def resolve(command: str, schema: type[S_co], flags: Mapping[str, str]) -> Resolved[S_co]:
+    """Merge the layers and check the result. `flags` maps a name or alias to its text."""
+    declared = schema.declarations()
+    layers = {
+        "environment": _by_name(_environment_entries(declared), declared),
+        "flag": _by_name([Entry(name, text, flag(name)) for name, text in flags.items()], declared),
+    }
+
+    def naming(name: str) -> Entry | None:
+        """What the layers read so far, or else the default, give for a setting that picks a file."""
+        for entries in reversed(layers.values()):
+            if name in entries:
+                return entries[name]
+        default = declared[name].default if name in declared else None
+        text = default.compute({}) if isinstance(default, Derived) else default
+        return Entry(name, str(text), flag(name)) if text else None
+
+    # Each file is named by a layer above it, so they are read from the top down.
+    if entry := naming("config"):
+        path = Path(str(_parse(entry, declared["config"])))
+        layers = {"config": _by_name(files.read_entries(path), declared), **layers}
+        if "config" in layers["config"]:
+            raise InputError(f"{layers['config']['config'].where}: one file cannot name another.")
+    if entry := naming("preset"):
+        path = files.pick(entry, files.presets(command), f"{command} preset")
+        layers = {"preset": _by_name(files.read_entries(path), declared), **layers}
+    if entry := naming("hardware"):
+        path = files.pick(entry, files.hardware_profiles(), "hardware profile")
+        layers = {"hardware": _by_name(files.read_entries(path), declared), **layers}
+
+    values = {name: declaration.default for name, declaration in declared.items()}
+    sources = dict.fromkeys(declared, "default")
+    for layer, entries in layers.items():
+        for name, entry in entries.items():
+            values[name], sources[name] = _parse(entry, declared[name]), layer
+    for name, value in values.items():
+        if isinstance(value, Derived):
+            values[name] = value.compute(values)
+    settings = schema(**values)
+    settings.check()
+    return Resolved(command, settings, sources)
+
+
+def unknown_variables(known_names: Collection[str]) -> list[str]:
+    """A warning for each TRAINER_* variable that nothing reads. Values may be secret: none shows."""
+    known = [*map(variable, known_names), *RESERVED_VARIABLES]
+    return [
+        f"{name} is not a setting of this command and is ignored. {suggest(name, known)}".strip()
+        for name in sorted(os.environ)
+        if name.startswith("TRAINER_") and name not in known
+    ]
+
+
+def _environment_entries(declared: Mapping[str, Declaration]) -> list[Entry]:
+    # An empty variable counts as unset: Compose and CI templates produce them.
+    return [
+        Entry(spelling, os.environ[variable(spelling)], variable(spelling))
+        for declaration in declared.values()
+        for spelling in declaration.spellings
+        if os.environ.get(variable(spelling))
+    ]
+
+
+def _by_name(entries: list[Entry], declared: Mapping[str, Declaration]) -> dict[str, Entry]:
+    names = {spelling: name for name, each in declared.items() for spelling in each.spellings}
+    layer: dict[str, Entry] = {}
+    for entry in entries:
+        if entry.name not in names:
+            raise InputError(
+                f"{entry.where} is not a setting.",
+                f"{suggest(entry.name, names)}--help lists them all.",
+            )
+        earlier = layer.setdefault(names[entry.name], entry)
+        if earlier.text != entry.text:
+            raise InputError(f"{earlier.where} and {entry.where} disagree.", "Keep one of them.")
+    return layer
+
+
+def _parse(entry: Entry, declaration: Declaration) -> object:
+    try:
+        return declaration.parser.parse(entry.text)
+    except ValueError as error:
+        raise InputError(f"{entry.where} must be {error}, not {entry.text[:80]!r}.") from None

@@ -1,0 +1,38 @@
+"""The settings that turn raw text into tokens, wherever that happens."""
+
+from dataclasses import dataclass
+
+from trainer.settings import values as v
+from trainer.settings.declare import Kind, Settings, setting
+
+DEFAULT_TOKENIZER = "bpe:16384"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings(Settings):
+    GROUP = "Reading files"
+
+    encoding: str = setting(
+        "utf-8", v.ENCODING, Kind.INPUT, "The encoding of files that have no byte order mark."
+    )
+    text_field: str = setting(
+        "text", v.text("NAME"), Kind.INPUT, "The field that holds the text, in files of records."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(ReadSettings):
+    GROUP = "Reading files"
+
+    tokenizer: str = setting(
+        DEFAULT_TOKENIZER,
+        v.TOKENIZER,
+        Kind.INPUT,
+        "char, bytes, bpe:N (learnt from the text, up to N tokens), a hub name or a folder.",
+    )
+    val_fraction: float = setting(
+        0.05,
+        v.number(below=1),
+        Kind.INPUT,
+        "The share of the tokens, from the end, kept for validation; 0 for none.",
+    )

@@ -1,0 +1,75 @@
+"""The settings of the commands that do not train."""
+
+from dataclasses import dataclass
+
+from trainer.settings import values as v
+from trainer.settings.declare import Kind, Settings, setting
+from trainer.settings.errors import InputError
+from trainer.settings.text import ReadSettings, TextSettings
+from trainer.settings.training import volume
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(TextSettings):
+    out: str = setting(volume("/output", "data"), v.PATH, Kind.FREE, "Where the token files go.")
+    overwrite: bool = setting(False, v.SWITCH, Kind.FREE, "Replace other token files in --out.")
+    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceSettings(Settings):
+    GROUP = "Computing"
+
+    device: str = setting(
+        "auto", v.choice("auto", "cuda", "cpu"), Kind.FREE, "auto takes a GPU if there is one."
+    )
+    threads: int | None = setting(
+        None,
+        v.or_auto(v.integer(1, 1024)),
+        Kind.FREE,
+        "CPU threads; by default the cores that the container may use.",
+    )
+    tokenizer: str | None = setting(
+        None, v.TOKENIZER, Kind.FREE, "For a model that has no tokenizer: a hub name or a folder."
+    )
+    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleSettings(InferenceSettings):
+    prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The text to continue.")
+    max_new_tokens: int = setting(
+        200, v.integer(), Kind.FREE, "Most tokens to generate.", aliases=("max_tokens",)
+    )
+    temperature: float = setting(0.8, v.number(), Kind.FREE, "0 always takes the likeliest token.")
+    top_k: int = setting(200, v.integer(0), Kind.FREE, "Draw from the k likeliest; 0 is off.")
+    top_p: float = setting(
+        1.0, v.number(zero=False), Kind.FREE, "Draw from the likeliest that add up to p; 1 is off."
+    )
+    seed: int = setting(1337, v.integer(0), Kind.FREE, "The same seed gives the same text.")
+
+    def check(self) -> None:
+        if self.top_p > 1:
+            raise InputError(f"--top-p must be 1 or less, not {self.top_p:g}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(InferenceSettings, ReadSettings):
+    data: str | None = setting(
+        None, v.PATH, Kind.FREE, "Prepared tokens or raw text; by default the run's own data."
+    )
+    split: str = setting(
+        "auto",
+        v.choice("auto", "val", "train", "all"),
+        Kind.FREE,
+        "auto is val for prepared tokens and for the text the run trained on, otherwise all.",
+    )
+    seq_len: int | None = setting(
+        None,
+        v.integer(),
+        Kind.FREE,
+        "Tokens in a window; by default the length that the model was trained at.",
+        aliases=("block_size",),
+    )

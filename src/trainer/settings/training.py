@@ -1,0 +1,269 @@
+"""The settings that every pipeline takes."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from trainer.settings import values as v
+from trainer.settings.declare import Derived, Kind, Settings, setting
+from trainer.settings.errors import InputError
+from trainer.settings.files import hardware_profiles
+
+
+def image_name() -> str | None:
+    """Which of our images this is, if any."""
+    return os.environ.get("TRAINER_IMAGE") or None
+
+
+def volume(in_image: str, elsewhere: str) -> Derived:
+    return Derived(
+        lambda _: in_image if image_name() else elsewhere, f"{in_image} in an image, or {elsewhere}"
+    )
+
+
+def _profile_of_image(_: Mapping[str, Any]) -> str | None:
+    return image_name() if image_name() in hardware_profiles() else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    GROUP = "Run"
+
+    data: str = setting(
+        volume("/data", "data"),
+        v.PATH,
+        Kind.INPUT,
+        "What to train on: a file, a folder or hf:NAME[:CONFIG].",
+        aliases=("data_dir",),
+    )
+    val_data: str | None = setting(
+        None, v.PATH, Kind.INPUT, "What to validate on, instead of a part of --data."
+    )
+    out: str = setting(None, v.PATH, Kind.FREE, "The run folder.", aliases=("out_dir",))
+    preset: str | None = setting(
+        None, v.text("NAME"), Kind.FREE, "A named set of settings; see `trainer presets`."
+    )
+    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+    seed: int = setting(1337, v.integer(0), Kind.RECIPE, "Seeds weights, data order and dropout.")
+    max_time: float | None = setting(
+        None, v.DURATION, Kind.FREE, "Save and exit 75 this long after launch, such as 7h30m."
+    )
+    resume: bool | str = setting(
+        False,
+        v.SWITCH_OR_PATH,
+        Kind.INPUT,
+        "Continue from this run or checkpoint under the settings given now. Without a path, "
+        "insist that --out holds something to continue.",
+    )
+    reset_optimizer: bool = setting(
+        False, v.SWITCH, Kind.INPUT, "With --resume PATH: drop the optimizer's state."
+    )
+    reset_step: bool = setting(
+        False, v.SWITCH, Kind.INPUT, "With --resume PATH: count steps from 0 again."
+    )
+    overwrite: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Delete what an earlier run wrote in --out and start afresh."
+    )
+    dry_run: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Check settings and data, show the settings, train nothing."
+    )
+    eval_only: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Score the run in --out or --resume PATH and change nothing."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(Settings):
+    GROUP = "Length and batches"
+
+    max_steps: int | None = setting(
+        None, v.integer(), Kind.RECIPE, "Optimizer steps in all.", aliases=("max_iters",)
+    )
+    # Only the product of these two is recipe: see TrainSettings.recipe.
+    batch_size: int = setting(
+        1, v.integer(1, 1 << 20), Kind.ARITHMETIC, "Sequences in one forward pass."
+    )
+    grad_accum: int = setting(
+        1,
+        v.integer(1, 1 << 20),
+        Kind.ARITHMETIC,
+        "Batches in one step, which sees batch_size x grad_accum sequences.",
+        aliases=("gradient_accumulation_steps",),
+    )
+    seq_len: int = setting(
+        512, v.integer(), Kind.RECIPE, "Tokens in a sequence.", aliases=("block_size",)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings(Settings):
+    GROUP = "Optimizer"
+
+    optimizer: str = setting(
+        "adamw",
+        v.choice("muon", "adamw"),
+        Kind.RECIPE,
+        "muon trains hidden matrices with Muon, and the rest with AdamW.",
+    )
+    learning_rate: float = setting(
+        2.5e-4,
+        v.number(zero=False),
+        Kind.RECIPE,
+        "The peak rate, on AdamW's scale under every optimizer.",
+        aliases=("lr",),
+    )
+    min_lr: float = setting(
+        Derived(lambda s: float(f"{s['learning_rate'] / 10:.12g}"), "a tenth of the peak"),
+        v.number(),
+        Kind.RECIPE,
+        "The rate at the last step.",
+    )
+    schedule: str = setting(
+        "cosine",
+        v.choice("cosine", "linear", "wsd", "constant"),
+        Kind.RECIPE,
+        "How the rate falls after warm-up; wsd stays flat, then falls linearly.",
+    )
+    warmup_steps: int | None = setting(
+        None,
+        v.integer(0),
+        Kind.RECIPE,
+        "Steps over which the rate rises to its peak.",
+        aliases=("warmup_iters",),
+    )
+    decay_fraction: float = setting(
+        0.4, v.number(zero=False), Kind.RECIPE, "For wsd: the share of the run spent falling."
+    )
+    weight_decay: float = setting(
+        0.1, v.number(), Kind.RECIPE, "Decoupled decay of matrices; norms and biases have none."
+    )
+    grad_clip: float = setting(1.0, v.number(), Kind.RECIPE, "Largest gradient norm; 0 is off.")
+    beta1: float = setting(0.9, v.number(below=1), Kind.RECIPE, "AdamW's first beta.")
+    beta2: float = setting(0.95, v.number(below=1), Kind.RECIPE, "AdamW's second beta.")
+    muon_lr_multiplier: float = setting(
+        10.0, v.number(zero=False), Kind.RECIPE, "Muon's rate, as a multiple of --learning-rate."
+    )
+    muon_momentum: float = setting(0.95, v.number(below=1), Kind.RECIPE, "Muon's momentum.")
+    embedding_lr_multiplier: float = setting(
+        1.0,
+        v.number(zero=False),
+        Kind.RECIPE,
+        "The input embedding's rate, as a multiple of --learning-rate.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeSettings(Settings):
+    GROUP = "Computing"
+
+    hardware: str | None = setting(
+        Derived(_profile_of_image, "the image's own"),
+        v.text("NAME"),
+        Kind.FREE,
+        "The hardware profile: defaults for this group.",
+    )
+    device: str = setting(
+        "auto",
+        v.choice("auto", "cuda", "cpu"),
+        Kind.ARITHMETIC,
+        "auto takes a GPU if there is one.",
+    )
+    dtype: str = setting(
+        "auto",
+        v.choice("auto", "float32", "float16", "bfloat16"),
+        Kind.ARITHMETIC,
+        "Precision of matrix products; weights stay float32. auto is float32 on a CPU.",
+    )
+    threads: int | None = setting(
+        None,
+        v.or_auto(v.integer(1, 1024)),
+        Kind.ARITHMETIC,
+        "CPU threads; by default the cores that the container may use.",
+    )
+    tokens_per_pass: int | None = setting(
+        None,
+        v.or_auto(v.integer()),
+        Kind.ARITHMETIC,
+        "Most tokens in one forward pass; by default a batch, or fewer if memory is short.",
+    )
+    compile: bool = setting(
+        False, v.SWITCH, Kind.ARITHMETIC, "Compile the layers; a CPU needs a C++ compiler for it."
+    )
+    gradient_checkpointing: bool = setting(
+        False, v.SWITCH, Kind.ARITHMETIC, "Recompute activations: less memory, more time."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings(Settings):
+    GROUP = "Saving and reporting"
+
+    log_interval: int = setting(20, v.integer(), Kind.FREE, "Steps between lines of metrics.")
+    eval_interval: int = setting(500, v.integer(), Kind.FREE, "Steps between evaluations.")
+    save_interval: int = setting(1000, v.integer(), Kind.FREE, "Steps between checkpoints.")
+    keep_checkpoints: int = setting(
+        3, v.integer(0), Kind.FREE, "How many of the newest checkpoints stay; 0 keeps all."
+    )
+    always_save_checkpoint: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Also save at each evaluation, and keep those for good."
+    )
+    save_optimizer: bool = setting(
+        True, v.SWITCH, Kind.FREE, "Accepted for old scripts: the optimizer is always saved."
+    )
+    sample_tokens: int = setting(
+        0, v.integer(0), Kind.FREE, "Print a sample of this many tokens from the finished model."
+    )
+    log_format: str = setting(
+        "auto",
+        v.choice("auto", "plain", "json"),
+        Kind.FREE,
+        "auto draws a progress bar on a terminal and prints plain lines elsewhere.",
+    )
+    json: bool = setting(
+        False, v.SWITCH, Kind.FREE, "With --dry-run or --eval-only: print one JSON object."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSettings, RunSettings):
+    # The settings that --resume PATH takes from PATH.
+    SHAPE: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def sequences_per_step(self) -> int:
+        return self.batch_size * self.grad_accum
+
+    @classmethod
+    def recipe(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The part of flat settings, ours or a manifest's, that must match for a run to go on."""
+        recipe = {
+            name: settings[name]
+            for name, declaration in cls.declarations().items()
+            if declaration.kind is Kind.RECIPE and name in settings
+        }
+        return recipe | {"batch_size x grad_accum": settings["batch_size"] * settings["grad_accum"]}
+
+    def check(self) -> None:
+        super().check()
+        if self.min_lr > self.learning_rate:
+            raise InputError(
+                f"--min-lr {self.min_lr:g} is above --learning-rate {self.learning_rate:g}.",
+                "Lower --min-lr, or raise --learning-rate.",
+            )
+        if self.decay_fraction > 1:
+            raise InputError(f"--decay-fraction must be 1 or less, not {self.decay_fraction:g}.")
+        if (self.reset_optimizer or self.reset_step) and not isinstance(self.resume, str):
+            raise InputError(
+                "--reset-optimizer and --reset-step need a checkpoint to start from.",
+                "Add --resume PATH.",
+            )
+        if self.overwrite and self.resume is True:
+            raise InputError(
+                "--overwrite deletes the run that --resume would continue.", "Keep one of them."
+            )
+        if self.json and not (self.dry_run or self.eval_only):
+            raise InputError(
+                "--json goes with --dry-run or --eval-only.",
+                "For a training log in JSON, pass --log-format json.",
+            )

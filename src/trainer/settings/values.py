@@ -1,0 +1,126 @@
+"""Parsers from the text of a flag, variable or YAML value to a typed setting.
+
+Every layer hands over text, so `1e-4` or `no` means the same wherever it is written.
+A parser raises ValueError with the rest of the sentence "... must be".
+"""
+
+import codecs
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+
+_SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+_SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_LARGEST_INTEGER = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Parser:
+    placeholder: str
+    parse: Callable[[str], object]
+
+
+def integer(low: int = 1, high: int = _LARGEST_INTEGER) -> Parser:
+    def parse(text: str) -> int:
+        try:
+            value = Decimal(text)
+            if low <= value <= high and value == value.to_integral_value():
+                return int(value)
+        except InvalidOperation:
+            pass
+        bounds = f", {low} or more" if high == _LARGEST_INTEGER else f" from {low} to {high:,}"
+        raise ValueError(f"a whole number{bounds}")
+
+    return Parser("N", parse)
+
+
+def number(*, zero: bool = True, below: float = math.inf) -> Parser:
+    """A finite number that is not negative."""
+
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if 0 <= value < below and (zero or value > 0):
+            return value
+        upper = "" if below == math.inf else f", and below {below:g}"
+        raise ValueError(f"a number{', 0 or more' if zero else ' above 0'}{upper}")
+
+    return Parser("X", parse)
+
+
+def choice(*options: str) -> Parser:
+    def parse(text: str) -> str:
+        if text.lower() not in options:
+            raise ValueError(f"one of {', '.join(options)}")
+        return text.lower()
+
+    return Parser("|".join(options), parse)
+
+
+def or_auto(parser: Parser) -> Parser:
+    """Also takes `auto`, which becomes None: the program chooses."""
+    return Parser(parser.placeholder, lambda text: None if text == "auto" else parser.parse(text))
+
+
+def text(placeholder: str) -> Parser:
+    return Parser(placeholder, str)
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _SWITCH_WORDS:
+        raise ValueError("true or false")
+    return _SWITCH_WORDS[text.lower()]
+
+
+def _path(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError("a path")
+    return os.path.expanduser(text)
+
+
+def _switch_or_path(text: str) -> bool | str:
+    return _SWITCH_WORDS[text.lower()] if text.lower() in _SWITCH_WORDS else _path(text)
+
+
+def _duration(text: str) -> float:
+    compact = text.lower().replace(" ", "")
+    amount = r"\d+(?:\.\d+)?"
+    if re.fullmatch(amount, compact):
+        compact += "s"
+    if re.fullmatch(f"(?:{amount}[dhms])+", compact):
+        parts = re.findall(f"({amount})([dhms])", compact)
+        if seconds := sum(float(count) * _SECONDS_IN[unit] for count, unit in parts):
+            return seconds
+    raise ValueError("a time above zero, such as 90s, 45m or 7h30m")
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)  # unlike a lookup, this refuses codecs that are not for text
+    except LookupError:
+        raise ValueError("a text encoding, such as utf-8, cp1252 or utf-16-le") from None
+    return codecs.lookup(text).name
+
+
+def _tokenizer(text: str) -> str:
+    if text == "bpe" or text.startswith("bpe:"):
+        size = text.removeprefix("bpe:")
+        if not (size.isdecimal() and 257 <= int(size) <= 1_000_000):
+            raise ValueError("bpe:N with N from 257 (the bytes and an end token) to 1000000")
+    return _path(text)
+
+
+SWITCH = Parser("", _switch)
+PATH = Parser("PATH", _path)
+SWITCH_OR_PATH = Parser("[PATH]", _switch_or_path)
+DURATION = Parser("TIME", _duration)
+ENCODING = Parser("NAME", _encoding)
+TOKENIZER = Parser("SPEC", _tokenizer)
