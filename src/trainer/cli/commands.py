@@ -107,8 +107,10 @@ class Commands:
         resolved = resolve(command, schema, flags)
         self._output.use(getattr(resolved.settings, "log_format", "auto"))
         # A container's variables are meant for its pipeline, also while a tool runs in it.
-        others = [] if command in PIPELINES else [each.settings for each in PIPELINES.values()]
-        declared = [each for kind in (schema, *others) for each in kind.declarations().values()]
+        schemas: list[type[Settings]] = [schema]
+        if command not in PIPELINES:
+            schemas += [each.settings for each in PIPELINES.values()]
+        declared = [each for kind in schemas for each in kind.declarations().values()]
         for warning in unknown_variables([name for each in declared for name in each.spellings]):
             log.warning("%s", warning)
         from trainer.host.libraries import set_up_libraries

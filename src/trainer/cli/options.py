@@ -1,6 +1,5 @@
 """A click command made from declared settings."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +19,18 @@ _GROUP_ORDER = (
     "Computing",
     "Saving and reporting",
 )
+
+
+def grouped(schema: type[Settings]) -> dict[str, list[Declaration]]:
+    declared = schema.declarations().values()
+    groups = sorted({each.group for each in declared}, key=_GROUP_ORDER.index)
+    return {group: [each for each in declared if each.group == group] for group in groups}
+
+
+def describe_flag(declaration: Declaration) -> str:
+    if _is_switch(declaration):
+        return f"--[no-]{flag(declaration.name)[2:]}"
+    return f"{flag(declaration.name)} {declaration.parser.placeholder}"
 
 
 def describe_default(declaration: Declaration) -> str:
@@ -71,17 +82,10 @@ class SettingsCommand(click.Command):
             ) from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups = defaultdict(list)
-        for each in self._declared.values():
-            name = f"--[no-]{flag(each.name)[2:]}" if _is_switch(each) else flag(each.name)
-            notes = [f"also {', '.join(map(flag, each.aliases))}"] if each.aliases else []
-            if (default := describe_default(each)) not in ("", "off"):
-                notes.insert(0, f"default: {default}")
-            text = f"{each.help} [{'; '.join(notes)}]" if notes else each.help
-            groups[each.group].append((f"{name} {each.parser.placeholder}".strip(), text))
-        for group in sorted(groups, key=_GROUP_ORDER.index):
+        for group, members in grouped(self.schema).items():
             with formatter.section(group):
-                formatter.write_dl(groups[group], col_max=28)
+                rows = [(describe_flag(each), _describe(each)) for each in members]
+                formatter.write_dl(rows, col_max=28)
 
     def _with_plain_switches(self, args: list[str]) -> list[str]:
         """nanoGPT's scripts write a switch as `--compile=False`."""
@@ -100,6 +104,13 @@ class SettingsCommand(click.Command):
             except ValueError as error:
                 raise InputError(f"{name} must be {error}, not {text!r}.") from None
         return plain
+
+
+def _describe(declaration: Declaration) -> str:
+    default, aliases = describe_default(declaration), ", ".join(map(flag, declaration.aliases))
+    notes = [f"default: {default}"] if default not in ("", "off") else []
+    notes += [f"also {aliases}"] if aliases else []
+    return f"{declaration.help} [{'; '.join(notes)}]" if notes else declaration.help
 
 
 def _is_switch(declaration: Declaration) -> bool:

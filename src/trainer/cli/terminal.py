@@ -66,7 +66,8 @@ class TerminalDisplay(PlainDisplay):
                 description=f"step {step}/{steps}",
                 completed=step,
                 total=steps,
-                detail=f"loss {format_loss(loss)}  {rate:,.0f} tokens/s  ETA {format_duration(eta)}",
+                detail=f"loss {format_loss(loss)}  {rate:,.0f} tokens/s  "
+                f"ETA {format_duration(eta)}",
             )
 
     def logged(self, metrics: Mapping[str, Any]) -> None:

@@ -129,7 +129,7 @@ def _text_of(row: object, field: str, where: str) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
-            f"{where}: the field {field!r} holds half of a character, {ascii(text[error.start])}.",
+            f"{where}: the field {field!r} holds half of a character, {text[error.start]!a}.",
             "An emoji was probably cut in two: remove it.",
         ) from None
     return clean(text)

@@ -63,7 +63,8 @@ def find_sources(names: Sequence[str], suffixes: Collection[str]) -> list[Source
 
 
 def _folder_sources(folder: Path, suffixes: Collection[str]) -> list[Source]:
-    wanted, skipped = [], []
+    wanted: list[Path] = []
+    skipped: list[Path] = []
     for path in _walk(folder, set()):
         is_note = path.stem.lower() in _NOTES or path.name in _OUR_FILES
         is_data = Source(str(path)).suffix in suffixes and not is_note

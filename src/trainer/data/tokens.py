@@ -19,7 +19,7 @@ FORMAT = 1
 META = "meta.json"
 STAGING = ".preparing"
 MAX_VOCAB_SIZE = 1 << 24
-_DTYPES = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+_DTYPES: dict[str, np.dtype[Any]] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 _SCAN_BYTES = 1 << 23
 _AGAIN = "Copy it again, or make it anew with `trainer prepare`."
 

@@ -17,6 +17,7 @@ from trainer.engine.loss import mean_loss, summed_loss
 from trainer.engine.optimizer import Optimizer
 from trainer.engine.task import Task
 from trainer.export.folder import save_description, save_model
+from trainer.host.libraries import keep_freed_memory
 from trainer.runs.checkpoints import OPTIMIZER, WEIGHTS, Progress
 from trainer.runs.display import Advance
 from trainer.settings.errors import InputError
@@ -35,7 +36,9 @@ class Learner:
         self._check_stop = check_stop
         self.model = task.build_model().to(arithmetic.device).train()
         if arithmetic.gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers renamed it within the versions that we support.
+            enable = getattr(self.model, "activation_checkpointing_enable", None)
+            (enable or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
         for layer in _layers(self.model):
             if arithmetic.compile:
                 # Layer by layer: it compiles once for all, and the hooks stay outside the graph.
@@ -131,6 +134,7 @@ class Learner:
 
 
 def _set_up_torch(arithmetic: Arithmetic) -> None:
+    keep_freed_memory()
     torch.set_num_threads(arithmetic.threads)
     if arithmetic.device == "cuda" or arithmetic.compile:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -109,7 +109,9 @@ class Loop:
 
     def _ends_well(self, progress: Progress, losses: dict[str, float]) -> bool:
         is_finite = all(map(math.isfinite, losses.values()))
-        return is_finite and self._is_sane(losses.get("train_loss", progress.loss))
+        # One skipped step may be chance, and float16 skips some by design.
+        is_stuck = progress.bad_steps > 1 and progress.loss_scale is None
+        return is_finite and not is_stuck and self._is_sane(losses.get("train_loss", progress.loss))
 
     def _eta(self, step: int) -> float:
         steps = self._task.steps

@@ -18,7 +18,7 @@ _VALUES_PER_BATCH = 1 << 22  # bounds scratch memory, and the time between looks
 def orthogonalise(matrices: Tensor, check_stop: Callable[[], None]) -> Tensor:
     """Bring the singular values of a stack of wide matrices near 1."""
     a, b, c = _COEFFICIENTS
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(_ROUNDS):
         check_stop()
         gram = x @ x.mT
@@ -57,7 +57,7 @@ class Muon:
     @torch.no_grad()
     def step(self, rate: float, check_stop: Callable[[], None]) -> None:
         """All the slow work comes first and changes nothing, so `check_stop` may raise."""
-        updates = []
+        updates: list[tuple[Tensor, Tensor]] = []
         for weights in self._batches:
             # Nesterov's look-ahead, written in terms of the momentum before this step.
             ahead = [

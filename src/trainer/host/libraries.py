@@ -1,8 +1,12 @@
-"""Variables that the libraries read when they are imported."""
+"""How the libraries below us are set up, before they are imported."""
 
+import ctypes
 import os
+import platform
 
 from trainer.host.limits import usable_cores
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def set_up_libraries(threads: int | None) -> None:
@@ -21,3 +25,11 @@ def set_up_libraries(threads: int | None) -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each step's activations back to the kernel, and the next step faults them in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -22,7 +22,7 @@ class StopRequest:
         self.launched = time.monotonic()
         self.deadline: float | None = None
         self._reason: str | None = None
-        self._farewell: Farewell | None = None
+        self._farewells: list[Farewell | None] = [None]  # the innermost last
         self._switching = threading.Lock()
 
     def listen(self) -> None:
@@ -58,13 +58,13 @@ class StopRequest:
 
     def _handled_by(self, farewell: Farewell | None) -> Iterator[None]:
         with self._switching:
-            before, self._farewell = self._farewell, farewell
+            self._farewells.append(farewell)
             self._leave_if_asked()
         try:
             yield
         finally:
             with self._switching:
-                self._farewell = before
+                self._farewells.pop()
                 if farewell is None:
                     self._reason = None  # the work inside has answered it
 
@@ -77,8 +77,9 @@ class StopRequest:
                     self._leave_if_asked()
 
     def _leave_if_asked(self) -> None:
-        if self._reason is not None and self._farewell is not None:
+        if self._reason is not None and self._farewells[-1] is not None:
             try:
-                self._farewell(self._reason)
+                for farewell in filter(None, reversed(self._farewells)):
+                    farewell(self._reason)
             finally:
                 os._exit(EXIT_STOPPED)

@@ -1,4 +1,4 @@
-"""Sizes and times in the words that people use."""
+"""Counts, sizes and times in the words that people use."""
 
 
 def format_bytes(count: float) -> str:
@@ -13,3 +13,7 @@ def format_duration(seconds: float) -> str:
     if seconds < 48 * 3600:
         return f"{seconds / 3600:.1f} hours"
     return f"{seconds / 86400:,.1f} days"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
@@ -53,7 +54,7 @@ def generate(
         # A full window drops its oldest quarter, so that it is not read anew for each token.
         window = ids if len(ids) <= context else ids[-(context - context // 4) :]
         inputs = torch.tensor([window], device=model.device)
-        output = model.generate(
+        output = cast(Any, model).generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=min(left, context + 1 - len(window)),

@@ -53,20 +53,21 @@ def load_model(folder: Path, device: str) -> "PreTrainedModel":
     from transformers import AutoModelForCausalLM
 
     with hub.loading(f"the model in {folder}"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
+    model: PreTrainedModel = loaded[0]
     # transformers fills missing weights at random, and only warns.
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(loaded[1]["missing_keys"]):
         raise InputError(
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}."
         )
-    loaded: PreTrainedModel = model.to(device).eval()
-    return loaded
+    torch.nn.Module.to(model, device)
+    return model
 
 
 def context_length(model: "PreTrainedModel") -> int:

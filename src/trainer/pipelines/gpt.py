@@ -12,7 +12,7 @@ from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import META, Split
 from trainer.data.windows import Windows
 from trainer.engine.task import Context, Task
-from trainer.host.units import format_duration
+from trainer.host.units import counted, format_duration
 from trainer.models.footprint import gpt_footprint
 from trainer.models.load import read_config
 from trainer.runs.manifest import DamageError, read_json
@@ -68,9 +68,9 @@ class GptTask(Task):
         self.footprint = gpt_footprint(settings, settings.seq_len, self.vocab_size)
         step_tokens = settings.sequences_per_step * settings.seq_len
         self.summary = {
-            "model": f"{settings.arch}, {settings.n_layer} layers, {settings.n_head} heads, width "
-            f"{settings.n_embd}, context {settings.seq_len}: "
-            f"{self.footprint.parameters:,} parameters",
+            "model": f"{settings.arch}, {counted(settings.n_layer, 'layer')}, "
+            f"{counted(settings.n_head, 'head')}, width {settings.n_embd}, "
+            f"context {settings.seq_len}: {self.footprint.parameters:,} parameters",
             "data": f"{len(data.train.tokens):,} training and "
             f"{len(data.val.tokens) if data.val else 0:,} validation tokens, "
             f"a vocabulary of {self.vocab_size:,}",

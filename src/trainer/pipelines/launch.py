@@ -41,8 +41,8 @@ def launch(
 
             before = restart.settings_before
             device = choose_device(resolved, before)
-            context = Context(device, cache, parent and parent.path, not before, display)
-            task = pipeline(resolved, context)
+            parent_folder = parent.path if parent else None
+            task = pipeline(resolved, Context(device, cache, parent_folder, not before, display))
             start = restart.decide(task.settings, task.inputs)
             if start.is_finished and not is_dry:
                 log.info("This run has finished already: its model is in %s.", folder.model)
@@ -105,7 +105,7 @@ def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
     if start.step > task.steps:
         raise InputError(
             f"The checkpoint is at step {start.step:,}, past the last step, {task.steps:,}.",
-            "Raise --max-steps, which counts from the start of the first run, or pass --reset-step.",
+            "Raise --max-steps, which includes the steps already taken, or pass --reset-step.",
         )
     if start.origin and start.step == task.steps:
         log.warning("The checkpoint is at the last step: raise --max-steps to train it further.")

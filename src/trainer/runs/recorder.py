@@ -134,13 +134,10 @@ class Recorder:
     def failed(self, reason: str) -> None:
         self.manifest.status, self.manifest.result = "failed", None
         # The cause may be a full disk, and must not be hidden by a second failure here.
-        for record in (
-            lambda: files.remove_folder(self._folder.model),
-            self._write_manifest,
-            lambda: self._folder.record_event("failure", self.manifest.step, reason),
-        ):
-            with suppress(OSError):
-                record()
+        with suppress(OSError):
+            files.remove_folder(self._folder.model)
+            self._write_manifest()
+            self._folder.record_event("failure", self.manifest.step, reason)
 
     def _starting_progress(self) -> Progress:
         start = self._start

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trainer.host.limits import usable_memory
-from trainer.host.units import format_bytes, format_duration
+from trainer.host.units import counted, format_bytes, format_duration
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
@@ -21,7 +21,7 @@ def show_start(
         "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
         f"{settings['schedule']} schedule, {settings['warmup_steps']:,} warm-up steps",
         "machine": f"{machine['gpu'] or machine['cpu']}, {settings['dtype']}, "
-        f"{settings['threads']} threads, {format_bytes(usable_memory())} of memory",
+        f"{counted(settings['threads'], 'thread')}, {format_bytes(usable_memory())} of memory",
     }
     facts = {"step": manifest.step, "out": str(folder.path), "settings": settings}
     display.summary("start", lines, facts)

@@ -43,7 +43,7 @@ def resolve(command: str, schema: type[S_co], flags: Mapping[str, str]) -> Resol
     }
 
     def naming(name: str) -> Entry | None:
-        """What the layers read so far, or else the default, give for a setting that picks a file."""
+        """A setting that picks a file, from the layers read so far or else its default."""
         for entries in reversed(layers.values()):
             if name in entries:
                 return entries[name]
@@ -78,7 +78,7 @@ def resolve(command: str, schema: type[S_co], flags: Mapping[str, str]) -> Resol
 
 
 def unknown_variables(known_names: Collection[str]) -> list[str]:
-    """A warning for each TRAINER_* variable that nothing reads. Values may be secret: none shows."""
+    """A warning for each TRAINER_* variable that nothing reads. A value may be secret."""
     known = [*map(variable, known_names), *RESERVED_VARIABLES]
     return [
         f"{name} is not a setting of this command and is ignored. {suggest(name, known)}".strip()

@@ -1,0 +1,60 @@
+"""Prints docs/settings.md from the declarations."""
+
+from trainer.cli.commands import PIPELINES, Commands
+from trainer.cli.display import Output
+from trainer.cli.options import SettingsCommand, describe_default, describe_flag, grouped
+from trainer.host.signals import StopRequest
+from trainer.settings.declare import flag
+
+_OPENING = """\
+# Settings
+
+<!-- Written by `./just reference` from the declarations in src/trainer/settings/. -->
+
+From lowest to highest: built-in default, hardware profile, `--preset`, `--config FILE` (YAML),
+environment, flag. `--dry-run` shows each value and where it came from.
+
+One name has three spellings: `--max-steps` (or `--max_steps`), `TRAINER_MAX_STEPS`, `max_steps:`.
+A switch has a `--no-` form, and takes `true` or `false` after `=`, in a variable or in YAML. An
+empty variable or YAML value counts as unset. An unknown flag or key is an error; an unknown
+`TRAINER_*` variable is a warning, because Kubernetes injects some. With no command, the pipeline
+in `TRAINER_PIPELINE` runs. A settings file may hold up to 1 MiB.
+
+The kind says what a change means for a run that has started: see [runs](runs.md#running-again).
+"""
+
+
+def render() -> str:
+    lines = [_OPENING]
+    for command in Commands(StopRequest(), Output()).all():
+        if not isinstance(command, SettingsCommand):
+            continue
+        lines.append(f"## trainer {command.name}\n")
+        has_kinds = command.name in PIPELINES
+        columns = ["Flag", "Default", *(["Kind"] if has_kinds else []), "Meaning"]
+        groups = grouped(command.schema)
+        if not has_kinds:
+            groups = {"": [each for members in groups.values() for each in members]}
+        for group, members in groups.items():
+            lines += [f"### {group}\n"] if group else []
+            lines += [_row(columns), _row(["---"] * len(columns))]
+            for each in members:
+                also = "".join(f" Also `{flag(alias)}`." for alias in each.aliases)
+                kind = [each.kind.value] if has_kinds else []
+                cells = [
+                    f"`{describe_flag(each)}`",
+                    describe_default(each),
+                    *kind,
+                    each.help + also,
+                ]
+                lines.append(_row(cells))
+            lines.append("")
+    return "\n".join(lines)
+
+
+def _row(cells: list[str]) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+if __name__ == "__main__":
+    print(render(), end="")

@@ -1,0 +1,114 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from helpers import TINY, flags, prose
+from hypothesis import HealthCheck, settings
+
+from trainer.cli.app import run
+from trainer.host.libraries import set_up_libraries
+from trainer.host.signals import StopRequest
+from trainer.settings.errors import Stopped
+
+set_up_libraries(threads=1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class StopAtCheck(StopRequest):
+    """A stop request that arrives at the nth time that the program looks for one."""
+
+    def __init__(self, nth=None):
+        super().__init__()
+        self.nth, self.checks = nth, 0
+
+    def check(self):
+        self.checks += 1
+        if self.nth and self.checks >= self.nth:
+            raise Stopped("SIGTERM")
+        super().check()
+
+
+@pytest.fixture(autouse=True)
+def own_environment(tmp_path_factory, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("TRAINER_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv(
+        "HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def trainer(capsys):
+    """Runs the real command line in this process, and checks its exit status."""
+
+    def call(*args, status=0, stop=None):
+        capsys.readouterr()
+        result = Result(run(list(map(str, args)), stop or StopRequest()), *capsys.readouterr())
+        assert result.status == status, result.err
+        return result
+
+    return call
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(prose(3000), encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def data(trainer, text, tmp_path):
+    trainer("prepare", text, "--out", tmp_path / "data", "--tokenizer", "char")
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def gpt(trainer, data, out):
+    """Trains a tiny model. Keywords are settings."""
+
+    def call(*args, status=0, stop=None, **changes):
+        settings = {**TINY, "data": data, "out": out, **changes}
+        return trainer("gpt", *flags(**settings), *args, status=status, stop=stop)
+
+    return call
+
+
+@pytest.fixture
+def stop_at_check():
+    return StopAtCheck
+
+
+@pytest.fixture
+def stopped(gpt, out):
+    """A run stopped between checkpoints, after about two thirds of its steps."""
+    counter = StopAtCheck()
+    gpt(out=out.with_name("straight"), stop=counter)
+    gpt(stop=StopAtCheck(counter.checks * 5 // 6 - 4), status=75)
+    return out.with_name("straight")

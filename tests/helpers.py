@@ -1,0 +1,106 @@
+"""What tests share besides fixtures."""
+
+import hashlib
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PUBLIC_DATA = Path(os.environ.get("PUBLIC_DATA", ROOT.parent / "shared" / "data"))
+
+TINY = {
+    "n_layer": 2,
+    "n_head": 2,
+    "n_embd": 16,
+    "seq_len": 16,
+    "batch_size": 2,
+    "grad_accum": 2,
+    "max_steps": 12,
+    "learning_rate": 3e-3,
+    "log_interval": 1,
+    "eval_interval": 4,
+    "eval_iters": 2,
+    "save_interval": 4,
+    "threads": 1,
+    "device": "cpu",
+}
+
+
+def public(name):
+    path = PUBLIC_DATA / name
+    if not path.exists():
+        pytest.skip(f"needs the public data {name}: set PUBLIC_DATA to the folder that holds it")
+    return path
+
+
+def prose(words, seed=0):
+    generator = random.Random(seed)
+    known = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "café", "42"]
+    endings = [" "] * 8 + [". ", ",\n", ".\n\n"]
+    return "".join(generator.choice(known) + generator.choice(endings) for _ in range(words))
+
+
+def flags(**settings):
+    return [f"--{name}={value}" for name, value in settings.items() if value is not None]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def manifest(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def contents(folder):
+    """Every entry below a folder, with its hash."""
+    return {
+        str(path.relative_to(folder)): path.is_file() and hashlib.sha256(path.read_bytes()).digest()
+        for path in folder.rglob("*")
+    }
+
+
+def outcome(run):
+    """All that must be the same for a run that was interrupted and one that was not."""
+    assert manifest(run)["status"] == "finished"
+    metrics = [line | {"tokens_per_second": None} for line in lines(run / "metrics.jsonl")]
+    return contents(run / "model"), contents(run / "best"), metrics
+
+
+def checkpoint_steps(run):
+    return sorted(int(path.name[5:]) for path in run.glob("checkpoints/step-*"))
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+def command(*args):
+    return [sys.executable, "-m", "trainer", *map(str, args)]
+
+
+def spawn(*args):
+    return subprocess.Popen(
+        command(*args), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
+
+
+def wait_for(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, f"ended early with {process.returncode}"
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.002)
+
+
+def logged_steps(run):
+    path = run / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0

@@ -1,0 +1,71 @@
+"""Names on the hub: the real one where it is reachable, and a local stand-in for its refusals."""
+
+import http.server
+import os
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+from helpers import command, manifest
+from transformers import AutoTokenizer
+
+
+class Refusing(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        status, code = (401, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "offline", "status", "message"),
+    [
+        ("a/gated", "0", 2, "is gated"),
+        ("a/b", "0", 2, "no such name"),
+        ("a/b", "1", 1, "unreachable"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_had_says_why(hub, text, out, name, offline, status, message):
+    ran = subprocess.run(
+        command("prepare", text, "--out", out, "--tokenizer", name),
+        env=os.environ
+        | {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": offline, "HF_HOME": str(out) + "-hf"},
+        capture_output=True,
+        text=True,
+    )
+    assert (ran.returncode, message in ran.stderr, "Traceback" in ran.stderr) == (
+        status,
+        True,
+        False,
+    )
+
+
+def test_a_hub_tokenizer_stands_in_for_a_missing_meta_file(gpt, text, tmp_path, out):
+    try:
+        reference = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    except OSError:
+        pytest.skip("needs the hub, for GPT-2's tokenizer")
+    ids = np.array(reference(text.read_text(encoding="utf-8"))["input_ids"], np.uint16)
+    (tmp_path / "bare").mkdir()
+    ids.tofile(tmp_path / "bare/train.bin")
+    ids[:100].tofile(tmp_path / "bare/val.bin")
+    gpt(data=tmp_path / "bare", tokenizer="openai-community/gpt2", max_steps=1)
+    assert manifest(out)["inputs"]["vocab_size"] == 50_257
+    saved = AutoTokenizer.from_pretrained(out / "model")
+    assert saved("It's 1234  o'clock")["input_ids"] == reference("It's 1234  o'clock")["input_ids"]

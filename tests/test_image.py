@@ -1,0 +1,131 @@
+"""The built image, in real containers."""
+
+import json
+import os
+import subprocess
+import uuid
+
+import pytest
+from helpers import ROOT, TINY, flags, logged_steps, manifest, outcome, public, wait_for
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from trainer import __version__
+
+pytestmark = pytest.mark.image
+IMAGE = "trainer:cpu-lowmem"
+
+
+class Engine:
+    def __init__(self):
+        self.name = subprocess.check_output(ROOT / "docker/engine.sh", text=True).strip()
+        self.container = f"trainer-test-{uuid.uuid4().hex}"
+        # podman is kinder than Kubernetes: it adds a passwd entry and a writable /tmp.
+        unkind = ["--passwd=false", "--read-only-tmpfs=false"] if self.name == "podman" else []
+        self.locked_down = ["--read-only", "--user", "12345", "--cap-drop", "all", *unkind]
+
+    def __call__(self, *args):
+        return subprocess.run([self.name, *map(str, args)], capture_output=True, text=True)
+
+    def start(self, options, *args):
+        base = [self.name, "run", "--rm", "--network", "none", "--name", self.container]
+        line = list(map(str, [*base, *options, IMAGE, *args]))
+        return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+    def run(self, options, *args, status=0):
+        process = self.start(options, *args)
+        output, _ = process.communicate()
+        assert (process.returncode, "Traceback" in output) == (status, False), output
+        return output
+
+
+@pytest.fixture
+def engine():
+    engine = Engine()
+    yield engine
+    engine("rm", "--force", engine.container)
+
+
+def volume(folder):
+    folder.mkdir()
+    folder.chmod(0o777)
+    return ["-v", f"{folder}:/output"]
+
+
+def test_locked_down_and_set_by_variables_it_trains_on_the_books(engine, out):
+    settings = {"pipeline": "gpt", **TINY, "n_embd": 64, "seq_len": 64, "max_steps": 40}
+    variables = [f"--env=TRAINER_{name.upper()}={value}" for name, value in settings.items()]
+    mounts = ["-v", f"{public('text').resolve()}:/data:ro", *volume(out)]
+    engine.run([*engine.locked_down, *mounts, *variables])
+
+    assert manifest(out)["environment"]["image"] == "cpu-lowmem"
+    tokenizer = AutoTokenizer.from_pretrained(out / "model")
+    model = AutoModelForCausalLM.from_pretrained(out / "model")
+    ids = tokenizer(
+        "It was the best of all the things that he had seen.", return_tensors="pt"
+    ).input_ids
+    assert (len(tokenizer), model(ids, labels=ids).loss < 9) == (16_384, True)
+    assert "finished already" in engine.run([*engine.locked_down, *mounts, *variables])
+    read_only = [*engine.locked_down, "-v", f"{out}:/output:ro"]
+    assert engine.run(read_only, "sample", "/output", "--prompt", "It was").startswith("It was")
+
+
+def test_the_demo_needs_no_mounts_and_follows_the_containers_limits(engine):
+    options = ["--cpus", "1", "--memory", "1g"]
+    output = engine.run(options, "gpt", "--preset", "demo", "--max-steps", 30)
+    for expected in ("1 thread, 1.0 GiB", "goes with the container", "A sample"):
+        assert expected in output
+
+
+def test_a_stopped_and_a_killed_container_end_with_the_same_bytes(engine, data, out, tmp_path):
+    args = ["gpt", *flags(**TINY | {"max_steps": 600, "dropout": 0.1, "eval_interval": 100})]
+    common = [*engine.locked_down, "-v", f"{data}:/data:ro"]
+    engine.run([*common, *volume(tmp_path / "straight")], *args)
+    options = [*common, *volume(out)]
+    for action, step, status in (("stop", 10, 75), ("kill", 250, 137)):
+        process = engine.start(options, *args)
+        wait_for(lambda step=step: logged_steps(out) >= step, process)
+        engine(action, engine.container)
+        process.communicate()
+        assert process.returncode == status
+    engine.run(options, *args)
+    assert outcome(out) == outcome(tmp_path / "straight")
+
+
+def test_a_stop_right_after_the_start_is_not_lost(engine):
+    engine(
+        "run",
+        "--detach",
+        "--network=none",
+        "--name",
+        engine.container,
+        IMAGE,
+        "gpt",
+        "--preset=demo",
+    )
+    engine("stop", engine.container)
+    assert engine("wait", engine.container).stdout.strip() == "75"
+
+
+def test_wrong_volumes_get_the_option_to_add(engine, out):
+    assert '-v "$PWD/data:/data:ro"' in engine.run([], "gpt", status=2)
+    demo = ("gpt", "--preset", "demo")
+    assert '-v "$PWD/out:/output"' in engine.run(engine.locked_down, *demo, status=2)
+    out.mkdir(mode=0o755)
+    if os.getuid() == 0:
+        os.chown(out, 1000, 1000)
+    assert "--user " in engine.run(["-v", f"{out}:/output"], *demo, status=2)
+
+
+def test_a_full_disk_is_a_plain_failure(engine):
+    options = ["--tmpfs", "/output:size=3m,mode=1777"]
+    output = engine.run(options, "gpt", "--preset", "demo", "--max-steps", 2, status=1)
+    assert "disk is full" in output
+
+
+def test_it_is_labelled_and_not_root(engine):
+    config = json.loads(engine("image", "inspect", IMAGE).stdout)[0]["Config"]
+    commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+    assert config["User"] == "10001:10001"
+    assert config["Labels"]["org.opencontainers.image.version"] == __version__
+    assert config["Labels"]["org.opencontainers.image.revision"].startswith(commit)
+    assert "Usage: trainer" in engine.run([])

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from helpers import prose
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+@pytest.fixture
+def sample(gpt, trainer, out):
+    gpt(max_steps=40, eval_interval=40)
+    return lambda *args: trainer("sample", out, "--prompt", "the ", "--json", *args).json["text"]
+
+
+def test_a_seed_gives_one_text_of_the_asked_length_past_the_context(sample):
+    text = sample("--max-new-tokens", 50)
+    assert (text[:4], len(text)) == ("the ", 54)
+    assert sample("--max-new-tokens", 50) == text != sample("--max-new-tokens", 50, "--seed", 2)
+
+
+def test_each_way_to_be_greedy_agrees_with_transformers(sample, out):
+    tokenizer = AutoTokenizer.from_pretrained(out / "model")
+    model = AutoModelForCausalLM.from_pretrained(out / "model")
+    ids = model.generate(**tokenizer("the ", return_tensors="pt"), max_new_tokens=10)
+    for args in (("--temperature", 0), ("--top-k", 1), ("--top-p", 1e-6)):
+        assert sample("--max-new-tokens", 10, *args) == tokenizer.decode(ids[0])
+
+
+def test_gpt2_takes_a_prompt_longer_than_its_positions(gpt, trainer, out):
+    gpt(arch="gpt2")
+    assert len(trainer("sample", out, "--prompt", "cat " * 20, "--max-tokens", 40).out) == 121
+
+
+def test_an_unknown_character_is_refused_not_dropped(gpt, trainer, out):
+    gpt()
+    assert "U+005A" in trainer("sample", out, "--prompt", "the Z", status=2).err
+
+
+def test_an_unfinished_run_is_used_from_its_newest_checkpoint(stopped, trainer, out):
+    assert "has not finished" in trainer("sample", out).err
+    losses = [trainer("eval", path, "--json").json["loss"] for path in (out, stopped / "best")]
+    assert losses[0] > losses[1]
+
+
+def test_eval_holds_out_the_runs_own_text_and_takes_other_text_whole(gpt, trainer, text, out):
+    gpt(data=text, tokenizer="char", val_fraction=0.2)
+    own = trainer("eval", out, "--data", text, "--json").json
+    size = len(text.read_text(encoding="utf-8"))
+    assert (own["split"], own["tokens"]) == ("val", size - int(size * 0.8) - 1)
+    text.write_text(prose(100, seed=5), encoding="utf-8")
+    other = trainer("eval", out, "--data", text, "--json").json
+    assert (other["split"], other["tokens"]) == ("all", len(prose(100, seed=5)) - 1)
+
+
+def test_eval_refuses_tokens_of_another_tokenizer(gpt, trainer, text, out, tmp_path):
+    gpt()
+    trainer("prepare", text, "--out", tmp_path / "bytes", "--tokenizer", "bytes")
+    assert "another tokenizer" in trainer("eval", out, "--data", tmp_path / "bytes", status=2).err
+
+
+def test_a_missing_or_broken_model_is_bad_input(gpt, trainer, out, tmp_path):
+    assert "not a folder" in trainer("sample", tmp_path / "nothing", status=2).err
+    gpt()
+    weights = out / "model/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "Cannot load the model" in trainer("sample", out, status=2).err
+    weights.unlink()
+    torch.save({}, out / "model/pytorch_model.bin")
+    assert "safetensors" in trainer("sample", out, status=2).err

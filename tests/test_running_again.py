@@ -1,0 +1,279 @@
+import errno
+import fcntl
+import json
+import os
+import random
+import shutil
+
+import pytest
+from helpers import checkpoint_steps, contents, flip_a_byte, lines, manifest, outcome, prose
+
+from trainer.engine import arithmetic, learner
+from trainer.runs.lock import RunLock
+
+
+def newest(run):
+    return run / f"checkpoints/step-{checkpoint_steps(run)[-1]:08d}"
+
+
+@pytest.mark.parametrize(
+    "recipe", [{}, {"arch": "gpt2", "optimizer": "adamw"}, {"dtype": "float16", "arch": "gpt2"}]
+)
+def test_stops_in_any_phase_end_with_the_same_bytes(gpt, out, tmp_path, stop_at_check, recipe):
+    counter, generator = stop_at_check(), random.Random(0)
+    gpt(out=tmp_path / "straight", dropout=0.1, stop=counter, **recipe)
+    for _ in range(10):
+        nth = generator.randint(1, counter.checks // 8)
+        gpt(dropout=0.1, stop=stop_at_check(nth), status=75, **recipe)
+        assert (manifest(out)["status"], (out / "model").exists()) == ("stopped", False)
+    assert manifest(out)["step"] > 0
+    gpt(dropout=0.1, **recipe)
+    assert outcome(out) == outcome(tmp_path / "straight")
+
+
+def test_a_stop_in_the_last_evaluation_still_logs_that_step_once(gpt, out, tmp_path, stop_at_check):
+    counter = stop_at_check()
+    gpt(out=tmp_path / "straight", stop=counter)
+    gpt(stop=stop_at_check(counter.checks), status=75)
+    assert (checkpoint_steps(out)[-1], lines(out / "metrics.jsonl")[-1]["step"]) == (12, 11)
+    gpt()
+    assert outcome(out) == outcome(tmp_path / "straight")
+
+
+def as_if_killed(monkeypatch, out, action):
+    """Copies of `out` as a kill would leave it, before each rename and removal in `action`."""
+    copies, seen = [], []
+
+    def watching(real):
+        def call(*args, **options):
+            if out.exists() and (names := sorted(map(str, out.rglob("*")))) not in seen[-1:]:
+                seen.append(names)
+                copies.append(shutil.copytree(out, out.with_name(f"killed-{len(copies)}")))
+            return real(*args, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "rmdir"):
+            patch.setattr(os, name, watching(getattr(os, name)))
+        action()
+    assert len(copies) > 10
+    return copies
+
+
+def test_a_kill_at_any_write_ends_with_the_same_bytes(gpt, out, monkeypatch):
+    settings = {"max_steps": 4, "save_interval": 2, "eval_interval": 2, "keep_checkpoints": 1}
+    for copy in as_if_killed(monkeypatch, out, lambda: gpt(dropout=0.1, **settings)):
+        gpt(out=copy, dropout=0.1, **settings)
+        assert outcome(copy) == outcome(out), copy
+        assert [path.name for path in copy.rglob(".*")] == [".trainer.lock"], copy
+
+
+@pytest.mark.parametrize("reset", ["--no-reset-step", "--reset-step", "--reset-optimizer"])
+def test_a_kill_at_any_write_of_an_extension_ends_with_the_same_bytes(gpt, out, monkeypatch, reset):
+    gpt(max_steps=2)
+    for copy in as_if_killed(monkeypatch, out, lambda: gpt(reset, resume=out, max_steps=3)):
+        gpt(reset, out=copy, resume=copy, max_steps=3)
+        assert outcome(copy) == outcome(out), copy
+
+
+def test_a_finished_run_does_nothing_even_moved_with_its_data(gpt, data, out, tmp_path):
+    gpt()
+    out.rename(tmp_path / "moved")
+    data.rename(tmp_path / "moved-data")
+    before = contents(tmp_path / "moved")
+    assert "finished already" in gpt(out=tmp_path / "moved", data=tmp_path / "moved-data").err
+    assert contents(tmp_path / "moved") == before
+
+
+def test_a_finished_run_whose_model_is_gone_writes_it_again(gpt, out):
+    gpt()
+    before = outcome(out)
+    shutil.rmtree(out / "model")
+    gpt()
+    assert outcome(out) == before
+
+
+def test_another_recipe_is_refused_by_name(gpt, stopped, out, text, trainer, tmp_path):
+    text.write_text(prose(3000, seed=1), encoding="utf-8")
+    trainer("prepare", text, "--out", tmp_path / "other", "--tokenizer", "char")
+    changes = {
+        "learning_rate: 0.003 there, 0.001 now": {"learning_rate": 1e-3},
+        "max_steps: 12 there, 13 now": {"max_steps": 13},
+        "batch_size x grad_accum: 4 there, 6 now": {"grad_accum": 3},
+        "the training data has other content": {"data": tmp_path / "other"},
+    }
+    for run in (out, stopped):
+        before = contents(run)
+        for message, change in changes.items():
+            assert message in gpt(out=run, status=2, **change).err
+        assert contents(run) == before
+
+
+def test_arithmetic_is_reused_on_another_machine(gpt, stopped, out, monkeypatch):
+    monkeypatch.setattr(arithmetic, "usable_cores", lambda: 7)
+    gpt(threads=None, device=None)
+    assert [each["threads"] for each in manifest(out)["arithmetic"]] == [1]
+    assert outcome(out) == outcome(stopped)
+
+
+def test_a_change_of_arithmetic_continues_and_is_logged(gpt, stopped, out):
+    step = manifest(out)["step"]
+    gpt(batch_size=4, grad_accum=1)
+    history = [(each["from_step"], each["tokens_per_pass"]) for each in manifest(out)["arithmetic"]]
+    assert history == [(0, 32), (step, 64)]
+    assert "tokens_per_pass 32 to 64" in [event["reason"] for event in lines(out / "events.jsonl")]
+
+
+def test_a_live_run_blocks_a_second_even_with_overwrite(gpt, stopped, out):
+    before, lock = contents(out), RunLock(out)
+    lock.acquire()
+    assert "Another run is live" in gpt(overwrite=True, status=1).err
+    assert contents(out) == before
+    lock.release()
+    gpt()
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "optimizer.safetensors", "state.json", "checkpoint.json"]
+)
+@pytest.mark.parametrize("spoil", [flip_a_byte, os.unlink, lambda path: os.truncate(path, 40)])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_serves(gpt, stopped, out, name, spoil):
+    spoil(newest(out) / name)
+    assert name in gpt().err
+    assert outcome(out) == outcome(stopped)
+
+
+def test_with_no_intact_checkpoint_it_never_restarts_silently(gpt, stopped, out):
+    for path in out.glob("checkpoints/*/model.safetensors"):
+        flip_a_byte(path)
+    before = contents(out)
+    assert "no intact checkpoint" in gpt(status=1).err
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "events.jsonl"])
+def test_a_torn_manifest_or_log_is_mended(gpt, stopped, out, name):
+    whole = (out / name).read_text()
+    (out / name).write_text(whole[:50] if name == "run.json" else whole + '{"step": 1')
+    gpt()
+    assert outcome(out) == outcome(stopped)
+    assert [event["event"] for event in lines(out / "events.jsonl")][-2:] == ["resume", "finish"]
+
+
+def test_a_newer_format_is_refused(gpt, stopped, out):
+    (out / "run.json").write_text(json.dumps(manifest(out) | {"format": 99}))
+    assert "format 99" in gpt(status=2).err
+
+
+def test_overwrite_deletes_only_what_a_run_wrote(gpt, out, tmp_path):
+    gpt(max_steps=20)
+    mine = ["notes.txt", "checkpoints/notes.md", "model/mine.gguf", "best/card.md"]
+    for name in mine:
+        (out / name).write_text("mine")
+    gpt(overwrite=True)
+    gpt(out=tmp_path / "fresh")
+    assert outcome(out) == outcome(tmp_path / "fresh")
+    assert checkpoint_steps(out) == [4, 8, 12]
+    assert sum(path.is_file() and path.read_bytes() == b"mine" for path in out.rglob("*")) == len(
+        mine
+    )
+
+
+def test_a_folder_of_another_program_is_left_alone(gpt, out):
+    (out / "model").mkdir(parents=True)
+    (out / "model/precious.bin").write_text("weights")
+    before = contents(out)
+    assert "no run of trainer wrote" in gpt(overwrite=True, status=2).err
+    assert contents(out) == before
+
+
+def test_bare_resume_insists_on_a_run(gpt, stopped, out, tmp_path):
+    assert "no run to continue" in gpt("--resume", out=tmp_path / "empty", status=2).err
+    gpt("--resume")
+    assert outcome(out) == outcome(stopped)
+
+
+STEADY = {"schedule": "constant", "warmup_steps": 0, "dropout": 0.1}
+NO_SHAPE = {"n_layer": None, "n_head": None, "n_embd": None, "seq_len": None}
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_resume_path_goes_on_exactly_with_the_shape_from_the_path(gpt, out, tmp_path, inside):
+    gpt(out=tmp_path / "straight", **STEADY)
+    parent = out if inside else tmp_path / "parent"
+    gpt(out=parent, max_steps=8, **STEADY)
+    for _ in range(2):
+        gpt(resume=parent / "checkpoints/step-00000004", keep_checkpoints=1, **STEADY, **NO_SHAPE)
+        assert contents(out / "model") == contents(tmp_path / "straight/model")
+    assert lines(out / "metrics.jsonl")[0]["step"] == (1 if inside else 5)
+    assert [origin["step"] for origin in manifest(out)["origins"]] == [4]
+
+
+def test_resume_path_is_applied_once_and_not_needed_again(gpt, out, tmp_path, stop_at_check):
+    parent, counter = tmp_path / "parent", stop_at_check()
+    gpt(out=parent)
+    settings = {"resume": parent, "reset_step": True, "reset_optimizer": True, **NO_SHAPE}
+    gpt(out=tmp_path / "straight", stop=counter, **settings)
+    gpt(stop=stop_at_check(counter.checks // 2), status=75, **settings)
+    assert "started from" in gpt(status=2).err
+    assert "did not start from" in gpt(resume=tmp_path / "straight", status=2).err
+    shutil.rmtree(parent)
+    gpt(**settings)
+    assert outcome(out) == outcome(tmp_path / "straight")
+
+
+def test_each_reset_has_its_own_effect(gpt, out, tmp_path):
+    gpt(out=tmp_path / "parent")
+    results = []
+    for args in (["--seed=1337"], ["--reset_optimizer"], ["--reset_step"], ["--optimizer=adamw"]):
+        gpt(*args, resume=tmp_path / "parent", max_steps=16, overwrite=True)
+        results.append(manifest(out)["result"]["weights_sha256"])
+        assert lines(out / "metrics.jsonl")[0]["step"] == (1 if args == ["--reset_step"] else 13)
+    assert len(set(results)) == 4
+    assert (
+        "--reset-step" in gpt(resume=tmp_path / "parent", max_steps=5, overwrite=True, status=2).err
+    )
+
+
+def test_resume_path_reads_new_text_with_the_models_tokenizer(gpt, text, out, tmp_path):
+    gpt(out=tmp_path / "parent", data=text, tokenizer="bpe:280")
+    text.write_text("quite other words, and more of them. " * 200)
+    gpt(resume=tmp_path / "parent", data=text, max_steps=14)
+    assert (
+        manifest(out)["inputs"]["tokenizer"] == manifest(tmp_path / "parent")["inputs"]["tokenizer"]
+    )
+    refusal = gpt(resume=tmp_path / "parent", max_steps=14, overwrite=True, status=2)
+    assert "another tokenizer" in refusal.err
+
+
+def test_max_time_stops_with_work_saved(gpt, out):
+    assert "--max-time" in gpt(max_steps=10**6, max_time="1s", status=75).err
+    assert checkpoint_steps(out)[-1] == manifest(out)["step"] > 0
+
+
+def failing(number):
+    def call(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return call
+
+
+def test_a_full_disk_fails_and_spares_saved_work(gpt, stopped, out, monkeypatch):
+    before = contents(out / "checkpoints")
+    with monkeypatch.context() as patch:
+        patch.setattr(learner, "save_file", failing(errno.ENOSPC))
+        assert "disk is full" in gpt(status=1).err
+    assert (manifest(out)["status"], contents(out / "checkpoints")) == ("failed", before)
+    gpt()
+    assert outcome(out) == outcome(stopped)
+
+
+@pytest.mark.parametrize(
+    ("module", "call", "message"),
+    [(fcntl, "flock", "no file locks"), (os, "rename", "cannot rename")],
+)
+def test_an_unsafe_volume_is_refused_before_step_1(gpt, out, monkeypatch, module, call, message):
+    monkeypatch.setattr(module, call, failing(errno.ENOSYS))
+    assert message in gpt(status=2).err
+    assert not (out / "metrics.jsonl").exists()
