@@ -1,0 +1,28 @@
+"""Timing whole processes, for the benchmarks."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+TRAINER = (sys.executable, "-m", "trainer")
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_mib: float
+    output: str
+
+
+def measure(*command: object) -> Measured:
+    started = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"Exit status {process.returncode} from: {' '.join(map(str, command))}")
+    return Measured(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
