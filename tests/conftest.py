@@ -3,7 +3,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
-from helpers import TINY, flags, prose
+from helpers import TINY, TUNE, flags, prose, questions, write_jsonl
 from hypothesis import HealthCheck, settings
 
 from trainer.cli.app import run
@@ -112,3 +112,45 @@ def stopped(gpt, out):
     gpt(out=out.with_name("straight"), stop=counter)
     gpt(stop=StopAtCheck(counter.checks * 5 // 6 - 4), status=75)
     return out.with_name("straight")
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    from tiny_models import save_chat_model  # only after set_up_libraries
+
+    return save_chat_model(tmp_path_factory.mktemp("chat-model"))
+
+
+@pytest.fixture
+def records(tmp_path):
+    return write_jsonl(tmp_path / "records.jsonl", questions(22))
+
+
+@pytest.fixture
+def inspect(trainer, chat_model, tmp_path):
+    """Inspects a path, a list of records, or bytes under the given name."""
+
+    def call(content, *args, name="rows.jsonl", status=0, **changes):
+        path = tmp_path / name
+        if isinstance(content, list):
+            write_jsonl(path, content)
+        elif isinstance(content, bytes):
+            path.write_bytes(content)
+        else:
+            path = content
+        settings = flags(**{"model": chat_model, **changes})
+        result = trainer("inspect", path, "--json", *settings, *args, status=status)
+        return result.err if status else result.json
+
+    return call
+
+
+@pytest.fixture
+def tune(trainer, chat_model, records, out):
+    """Tunes the tiny chat model. Keywords are settings."""
+
+    def call(*args, pipeline="sft", status=0, stop=None, **changes):
+        settings = {**TUNE, "model": chat_model, "data": records, "out": out, **changes}
+        return trainer(pipeline, *flags(**settings), *args, status=status, stop=stop)
+
+    return call

@@ -30,6 +30,16 @@ TINY = {
     "threads": 1,
     "device": "cpu",
 }
+TUNE = {
+    "batch_size": 2,
+    "grad_accum": 2,
+    "epochs": 2,
+    "learning_rate": 3e-3,
+    "log_interval": 1,
+    "save_interval": 3,
+    "threads": 1,
+    "device": "cpu",
+}
 
 
 def public(name):
@@ -104,3 +114,31 @@ def wait_for(condition, process, seconds=120):
 def logged_steps(run):
     path = run / "metrics.jsonl"
     return path.read_text().count("\n") if path.exists() else 0
+
+
+def questions(count, seed=0):
+    generator = random.Random(seed)
+    return [
+        {
+            "question": prose(generator.randint(2, 9), n).strip(),
+            "answer": prose(generator.randint(1, 12), -n - 999).strip(),
+        }
+        for n in range(seed, seed + count)
+    ]
+
+
+def turns(*pairs):
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def marked(facts):
+    """Each row that `inspect` shows, with its trained text in brackets."""
+    return [
+        "".join(f"[{s['text']}]" if s["trained"] else s["text"] for s in row)
+        for row in facts["examples"]
+    ]

@@ -14,7 +14,6 @@ from transformers import AutoTokenizer
 
 from trainer.data import corpus, decoding, json_records, vocabulary
 from trainer.data.tokenizer import Tokenizer
-from trainer.settings.errors import InputError
 
 TEXT = prose(400) + "naïve 中文 🙂  two  spaces\tand a tab\n"
 DOCUMENTS = ["first one\nof two lines", "second, café", "third"]
@@ -133,13 +132,13 @@ BAD_FILES = [
     ("t.txt", "some text".encode("utf-16-le"), "--encoding utf-16-le"),
     ("t.txt", b"%PDF-1.7 ...", "is a PDF"),
     ("t.txt.gz", gzip.compress(TEXT.encode())[:-20], "damaged or cut gzip"),
-    ("t.csv", b"a,b\n", "is a table"),
+    ("t.csv", b"a,b\n1,2\n", "Its fields are: 1 'a', 2 'b'"),
     ("t.parquet", b"PAR1 cut short", "not a whole Parquet file"),
     ("t.jsonl", b'{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: not valid JSON"),
     (
         "t.jsonl",
         b'{"text": "a"}\n\n{"body": "b"}\n',
-        "line 3: no field 'text'. Its fields are: body",
+        "line 3: no field 'text'. Its fields are: 1 'body'",
     ),
     ("t.jsonl", b'{"text": ["a"]}', "holds a list"),
     ("t.jsonl", b'{"text": "\\ud83d"}', "half of a character"),
@@ -160,8 +159,7 @@ def test_a_bad_file_names_the_cause_and_spares_what_was_there(prepare, out, name
 def test_a_record_past_the_limit_is_refused_without_reading_on(monkeypatch):
     monkeypatch.setattr(json_records, "MAX_RECORD_CHARS", 1000)
     blocks = iter(['{"text": "', *["x" * 100] * 1000])
-    with pytest.raises(InputError, match="over the limit"):
-        list(json_records.read_json_values("f", blocks))
+    assert "over the limit" in str(next(json_records.read_json_values("f", blocks))[1])
     assert len(list(blocks)) > 900
 
 

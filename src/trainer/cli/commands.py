@@ -5,15 +5,15 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from trainer.cli.display import Output, aligned, write_line
+from trainer.cli.inspection import describe
 from trainer.cli.options import SettingsCommand
 from trainer.host.signals import StopRequest
 from trainer.settings import files
@@ -21,6 +21,7 @@ from trainer.settings.declare import Settings
 from trainer.settings.errors import InputError, TrainerError, suggest
 from trainer.settings.gpt import GptSettings
 from trainer.settings.layers import Resolved, resolve, unknown_variables
+from trainer.settings.records import InspectSettings, InstructSettings, SftSettings
 from trainer.settings.tools import EvalSettings, PrepareSettings, SampleSettings
 from trainer.settings.training import TrainSettings
 
@@ -44,6 +45,18 @@ PIPELINES = {
         "Pre-train a language model from scratch.",
         "trainer gpt --data books/ --out runs/books --preset cpu_quick",
     ),
+    "sft": Pipeline(
+        SftSettings,
+        "SftTask",
+        "Fine-tune a whole model on chat or instruction records.",
+        "trainer sft --data chats.jsonl --out runs/chats --model Qwen/Qwen3-0.6B",
+    ),
+    "instruct": Pipeline(
+        InstructSettings,
+        "InstructTask",
+        "Teach a base model to answer prompts.",
+        "trainer instruct --data questions.csv --out runs/answers --model runs/books",
+    ),
 }
 
 
@@ -53,7 +66,7 @@ class Commands:
         self._output = output
 
     def all(self) -> list[click.Command]:
-        run = [click.Argument(["run"], type=click.Path(path_type=Path, readable=False))]
+        run = [click.Argument(["run"])]
         pipelines = [
             SettingsCommand(
                 name,
@@ -77,11 +90,18 @@ class Commands:
                 "(text may be gzipped), a folder of them, or hf:NAME[:CONFIG].",
             ),
             SettingsCommand(
+                "inspect",
+                InspectSettings,
+                self._inspect,
+                [click.Argument(["file"])],
+                help="Show what a file of records will train on. Loads no weights.",
+            ),
+            SettingsCommand(
                 "sample",
                 SampleSettings,
                 self._sample,
                 run,
-                help="Generate text with a run, checkpoint or model folder.",
+                help="Generate text with a run, a model folder or a hub model.",
             ),
             SettingsCommand(
                 "eval",
@@ -141,18 +161,43 @@ class Commands:
 
         _report(prepare(inputs, settings, self._output.display), settings.json)
 
-    def _sample(self, run: Path, flags: Mapping[str, str]) -> None:
+    def _inspect(self, file: str, flags: Mapping[str, str]) -> None:
+        settings = self._resolve("inspect", InspectSettings, flags).settings
+        from trainer.pipelines.inspect import inspect
+
+        facts = inspect(file, settings, self._output.display)
+        text = json.dumps(facts) if settings.json else describe(facts, colour=sys.stdout.isatty())
+        write_line(sys.stdout, text)
+        for warning in facts["warnings"]:
+            log.warning("%s", warning)
+        if not facts["kept"]:
+            raise InputError(f"No record of {file} is left to use.")
+
+    def _sample(self, run: str, flags: Mapping[str, str]) -> None:
         settings = self._resolve("sample", SampleSettings, flags).settings
-        from trainer.pipelines.inference import sample
+        from trainer.pipelines.sample import sample
 
-        result = sample(run, settings)
-        write_line(sys.stdout, json.dumps(result) if settings.json else result["text"])
+        prompts = _typed_prompts(settings.prompt) if settings.chat else [settings.prompt]
+        for result in sample(run, settings, prompts):
+            write_line(sys.stdout, json.dumps(result) if settings.json else result["text"])
 
-    def _evaluate(self, run: Path, flags: Mapping[str, str]) -> None:
-        settings = self._resolve("eval", EvalSettings, flags).settings
-        from trainer.pipelines.inference import evaluate
+    def _evaluate(self, run: str, flags: Mapping[str, str]) -> None:
+        resolved = self._resolve("eval", EvalSettings, flags)
+        from trainer.pipelines.evaluate import evaluate
 
-        _report(evaluate(run, settings, self._output.display), settings.json)
+        _report(evaluate(run, resolved, self._output.display), resolved.settings.json)
+
+
+def _typed_prompts(first: str) -> Iterator[str]:
+    if sys.stdin.isatty():
+        log.info("Type a message. Ctrl+D ends the conversation.")
+    line = first or "\n"
+    while line:
+        if line.strip():
+            yield line.strip()
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
 
 
 def _report(facts: Mapping[str, Any], as_json: bool) -> None:

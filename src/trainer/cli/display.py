@@ -72,7 +72,7 @@ class PlainDisplay(Display):
     def logged(self, metrics: Mapping[str, Any]) -> None:
         parts = [f"step {metrics['step']}" + (f"/{self._steps}" if self._steps else "")]
         parts.append(f"loss {format_loss(metrics['loss'])}")
-        for name in ("train_loss", "val_loss"):
+        for name in ("epoch_loss", "train_loss", "val_loss"):
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.4f}")
         parts.append(f"lr {metrics['learning_rate']:.2e}")

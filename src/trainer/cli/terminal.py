@@ -71,7 +71,10 @@ class TerminalDisplay(PlainDisplay):
             )
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
-        is_evaluation = metrics["val_loss"] is not None or "train_loss" in metrics
+        is_evaluation = metrics["val_loss"] is not None or metrics.keys() & {
+            "train_loss",
+            "epoch_loss",
+        }
         if is_evaluation or not sys.stdout.isatty():
             super().logged(metrics)
 

@@ -13,6 +13,7 @@ IGNORED = -100
 class Batch:
     inputs: Indices  # rows x positions
     targets: Indices  # the token that follows each input, or IGNORED
+    row_lengths: tuple[int, ...] | None = None  # where rows are laid end to end as one
 
     @property
     def tokens(self) -> int:

@@ -2,15 +2,17 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trainer.data.decoding import clean, read_text
+from trainer.data.decoding import read_text
+from trainer.data.fields import Fields, as_text, plain_name
 from trainer.data.rows import RECORD_SUFFIXES, read_rows
-from trainer.data.sources import Source, find_sources
+from trainer.data.sources import Source, find_sources, total_size
+from trainer.data.tables import HeaderHints
 from trainer.runs.display import Advance
-from trainer.settings.errors import InputError
+from trainer.settings.errors import BadRecordError, InputError
 from trainer.settings.text import ReadSettings
 
 DEMO = "builtin:python-docs"
@@ -49,27 +51,16 @@ class Corpus:
     def find(cls, names: Sequence[str], settings: ReadSettings) -> "Corpus":
         if list(names) == [DEMO]:
             return cls([Source(DEMO)], settings)
-        sources = find_sources(names, TEXT_SUFFIXES)
-        for source in sources:
-            if source.suffix in (".csv", ".tsv"):
-                raise InputError(
-                    f"{source.name} is a table, and its separators would be trained on.",
-                    "Save the text column as JSONL or Parquet, or rename the file to .txt.",
-                )
-        return cls(sources, settings)
+        return cls(find_sources(names, TEXT_SUFFIXES), settings)
 
     @property
     def size(self) -> int | None:
-        """Bytes on disk, where all of it is on disk."""
-        if any(source.is_hub or source.name == DEMO for source in self.sources):
-            return None
-        return sum(source.path.stat().st_size for source in self.sources)
+        return total_size(self.sources)
 
     def fingerprint(self) -> list[str]:
         """All that decides the text."""
         contents = [
-            _demo_text() if source.name == DEMO else f"{source.suffix}:{source.fingerprint()}"
-            for source in self.sources
+            _demo_text() if source.name == DEMO else source.fingerprint() for source in self.sources
         ]
         return [*contents, self.settings.encoding, self.settings.text_field]
 
@@ -83,9 +74,19 @@ class Corpus:
                 yield from cut(read_text(source.path, self.settings.encoding, advance))
 
     def _record_pieces(self, source: Source, advance: Advance, warn: bool) -> Iterator[Piece]:
-        empty = 0
-        for where, row in read_rows(source, self.settings.encoding, advance):
-            text = _text_of(row, self.settings.text_field, where)
+        field, empty = self.settings.text_field, 0
+
+        def is_field(cell: str) -> bool:
+            return plain_name(cell) == plain_name(field)
+
+        hints = HeaderHints("yes", lambda cells: any(map(is_field, cells)), is_field)
+        note = log.warning if warn else log.debug
+        for where, row in read_rows(source, self.settings.encoding, advance, hints, note):
+            try:
+                remedy = "Name the one that holds the text with --text-field."
+                text = as_text(Fields(row).require(field, remedy), field)
+            except BadRecordError as error:
+                raise InputError(f"{where}: {error}") from None
             empty += not text
             yield from cut([text])
         if empty and warn:
@@ -107,32 +108,6 @@ def cut(blocks: Iterable[str]) -> Iterator[Piece]:
         rest = rest[start:]
     if rest:
         yield Piece(rest, is_first)
-
-
-def _text_of(row: object, field: str, where: str) -> str:
-    if not isinstance(row, Mapping):
-        raise InputError(f'{where}: not a record such as {{"{field}": "..."}}.')
-    if field not in row:
-        alike = [key for key in row if key.strip().lower() == field.strip().lower()]
-        if len(alike) != 1:
-            raise InputError(
-                f"{where}: no field {field!r}. Its fields are: {', '.join(list(row)[:20])}.",
-                "Name the one that holds the text with --text-field.",
-            )
-        field = alike[0]
-    text = row[field]
-    if text is None:
-        return ""
-    if not isinstance(text, str):
-        raise InputError(f"{where}: the field {field!r} holds a {type(text).__name__}, not text.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{where}: the field {field!r} holds half of a character, {text[error.start]!a}.",
-            "An emoji was probably cut in two: remove it.",
-        ) from None
-    return clean(text)
 
 
 def _demo_text() -> str:

@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 
-from trainer.settings.errors import InputError
+from trainer.settings.errors import BadRecordError, InputError
 
 MAX_RECORD_CHARS = 32 << 20
+MAX_NESTING = 100
 _ELEMENT_START = re.compile(r"[^\s,]")
+_LINE_END = re.compile("\n")
 _DECODER = json.JSONDecoder()
 
 
@@ -45,14 +47,22 @@ class _Buffer:
 
 
 def read_json_values(name: str, blocks: Iterator[str]) -> Iterator[tuple[int, object]]:
+    """A broken line comes as a BadRecordError value, so that a caller may go on past it."""
     buffer = _Buffer(blocks)
     in_array = False
     while character := buffer.skip_to(_ELEMENT_START):
+        line = buffer.line
         if character == ("]" if in_array else "["):
             in_array = not in_array
             buffer.move_to(buffer.position + 1)
-        else:
-            yield buffer.line, _next_value(name, buffer)
+            continue
+        try:
+            yield line, _next_value(buffer)
+        except BadRecordError as error:
+            if in_array:  # where the next record starts cannot be told
+                raise InputError(f"{name}, line {line}: {error}") from None
+            yield line, error
+            buffer.skip_to(_LINE_END)
     if in_array:
         raise InputError(
             f"{name}, line {buffer.line}: the file ends inside its JSON array.",
@@ -60,29 +70,57 @@ def read_json_values(name: str, blocks: Iterator[str]) -> Iterator[tuple[int, ob
         )
 
 
-def _next_value(name: str, buffer: _Buffer) -> object:
-    where = f"{name}, line {buffer.line}"
+def too_large() -> BadRecordError:
+    return BadRecordError(f"a record is over the limit of {MAX_RECORD_CHARS >> 20} Mi characters.")
+
+
+def parse_json(text: str) -> object:
+    """JSON that a record holds as text, under the same limits."""
+    buffer = _Buffer(iter([text.strip()]))
+    value = _next_value(buffer)
+    if buffer.skip_to(_ELEMENT_START):
+        raise BadRecordError("not valid JSON: there is more after the value.")
+    return value
+
+
+def _next_value(buffer: _Buffer) -> object:
+    too_deep = f"nested too deeply: the limit is {MAX_NESTING} levels."
     while True:
+        start = buffer.position
         try:
-            value, end = _DECODER.raw_decode(buffer.text, buffer.position)
-        except json.JSONDecodeError as error:
-            # No JSON token spans lines, so a fault on a whole line is not for want of more text.
-            may_be_cut = "\n" not in buffer.text[error.pos :]
-            end, problem = len(buffer.text), error.msg.removesuffix(" at").lower()
-            line = buffer.line + buffer.text.count("\n", buffer.position, error.pos)
-            if may_be_cut and end - buffer.position > MAX_RECORD_CHARS:
-                break
-            if may_be_cut and buffer.refill():
-                continue
-            seen_at = f" on line {line}" if line != buffer.line else ""
-            raise InputError(f"{where}: not valid JSON: {problem}{seen_at}.") from None
-        except (RecursionError, ValueError):
-            raise InputError(f"{where}: nested too deeply, or a number is too long.") from None
-        if end - buffer.position > MAX_RECORD_CHARS:
+            value, end = _DECODER.raw_decode(buffer.text, start)
             break
-        buffer.move_to(end)
-        return value
-    raise InputError(
-        f"{where}: a record is over the limit of {MAX_RECORD_CHARS >> 20} Mi characters.",
-        "Split it, or save long text as a .txt file, which has no limit.",
-    )
+        except json.JSONDecodeError as error:
+            line = buffer.line + buffer.text.count("\n", start, error.pos)
+            # No JSON token spans lines, so a fault on a whole line is not for want of more text.
+            if buffer.text.find("\n", error.pos) < 0:
+                if len(buffer.text) - start > MAX_RECORD_CHARS:
+                    raise too_large() from None
+                if buffer.refill():
+                    continue
+            seen_at = f" on line {line}" if line != buffer.line else ""
+            problem = error.msg.removesuffix(" at").lower()
+            raise BadRecordError(f"not valid JSON: {problem}{seen_at}.") from None
+        except RecursionError:
+            raise BadRecordError(too_deep) from None
+        except ValueError:
+            raise BadRecordError("a number has too many digits.") from None
+    if end - start > MAX_RECORD_CHARS:
+        raise too_large()
+    brackets = buffer.text.count("[", start, end) + buffer.text.count("{", start, end)
+    if brackets > MAX_NESTING and _is_too_deep(value):
+        raise BadRecordError(too_deep)
+    buffer.move_to(end)
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [
+            child
+            for each in containers
+            for child in (each.values() if isinstance(each, dict) else each)
+        ]
+    return any(isinstance(each, dict | list) for each in level)

@@ -1,11 +1,8 @@
 """Raw text to a folder of tokens: train.bin, val.bin, meta.json and the tokenizer."""
 
-import fcntl
 import logging
-import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +44,8 @@ class Preparation:
 
     def into(self, folder: Path, *, overwrite: bool) -> TokenData:
         """Prepare, unless the folder holds this very preparation whole already."""
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with _sole_writer(folder):
-                return self._reuse(folder, overwrite) or self._write(folder)
-        except BaseException:
-            if is_new:
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
+        with files.sole_writer(folder):
+            return self._reuse(folder, overwrite) or self._write(folder)
 
     def _reuse(self, folder: Path, overwrite: bool) -> TokenData | None:
         try:
@@ -155,20 +144,3 @@ def _encode(batch: list[Piece], tokenizer: Tokenizer, *, is_first: bool) -> Ids:
         parts.append(ids)
         is_first = False
     return np.concatenate(parts)
-
-
-@contextmanager
-def _sole_writer(folder: Path) -> Iterator[None]:
-    """Jobs that share a cache wait for the one that prepares, and then use its work."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.info("Waiting for another process that is preparing %s.", folder)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        except OSError:
-            pass  # no locks on this volume: the checksums still catch a collision
-        yield
-    finally:
-        os.close(descriptor)

@@ -1,27 +1,40 @@
-"""Rows from any source of records: JSON, Parquet or a data set on the hub."""
+"""Rows from any source of records: JSON, a table, Parquet or a data set on the hub."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from trainer.data.decoding import read_text
 from trainer.data.json_records import read_json_values
 from trainer.data.sources import HUB_PREFIX, Source
+from trainer.data.tables import HeaderHints, read_table
 from trainer.models import hub
 from trainer.runs.display import Advance
 from trainer.settings.errors import InputError, first_line
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-RECORD_SUFFIXES = (*JSON_SUFFIXES, ".parquet")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+RECORD_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
 _PARQUET_BATCH_ROWS = 256
 
-Row = tuple[str, object]  # where it is, for messages, and what it holds
+Row = tuple[str, object]  # where it is, for messages, and its fields or a BadRecordError
 
 
-def read_rows(source: Source, encoding: str, advance: Advance) -> Iterator[Row]:
+def read_rows(
+    source: Source, encoding: str, advance: Advance, hints: HeaderHints, note: Callable[[str], None]
+) -> Iterator[Row]:
     if source.is_hub:
         return _hub_rows(source)
     if source.suffix == ".parquet":
         return _parquet_rows(source, advance)
-    values = read_json_values(source.name, read_text(source.path, encoding, advance))
+    # By content, since "Save as" gives a table the name .txt, and JSON lines get any name.
+    opening = next(read_text(source.path, encoding), "").lstrip()
+    is_json = source.suffix not in _TABLE_SUFFIXES and opening.startswith(("{", "["))
+    blocks = read_text(source.path, encoding, advance)
+    if is_json or source.suffix in _JSON_SUFFIXES:
+        values = read_json_values(source.name, blocks)
+    else:
+        values = read_table(
+            source.name, blocks, "," if source.suffix == ".csv" else "\t", hints, note
+        )
     return ((f"{source.name}, line {line}", value) for line, value in values)
 
 

@@ -38,7 +38,7 @@ class Source:
         return Path(self.name.lower().removesuffix(".gz")).suffix
 
     def fingerprint(self) -> str:
-        return self.name if self.is_hub else sha256_file(self.path)
+        return self.name if self.is_hub else f"{self.suffix}:{sha256_file(self.path)}"
 
 
 def find_sources(names: Sequence[str], suffixes: Collection[str]) -> list[Source]:
@@ -60,6 +60,13 @@ def find_sources(names: Sequence[str], suffixes: Collection[str]) -> list[Source
         if not source.is_hub and not os.access(source.path, os.R_OK):
             raise _unreadable(source.path)
     return sources
+
+
+def total_size(sources: Sequence[Source]) -> int | None:
+    """Bytes on disk, where all of it is on disk."""
+    if not all(source.path.is_file() for source in sources):
+        return None
+    return sum(source.path.stat().st_size for source in sources)
 
 
 def _folder_sources(folder: Path, suffixes: Collection[str]) -> list[Source]:

@@ -15,12 +15,14 @@ import tokenizers
 from trainer.data.corpus import Piece
 from trainer.host.files import sha256_json
 from trainer.models import hub
+from trainer.models.source import ModelSource
 from trainer.settings.errors import InputError, first_line
 
 END_TOKEN = "<|endoftext|>"
 MAIN_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
-FILES = (MAIN_FILE, CONFIG_FILE, "chat_template.jinja")
+_TEMPLATE_FILE = "chat_template.jinja"
+FILES = (MAIN_FILE, CONFIG_FILE, _TEMPLATE_FILE)
 _END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _DECODE_TOKENS = 1 << 18
 
@@ -33,8 +35,14 @@ class Tokenizer:
         self.backend = tokenizers.Tokenizer.from_buffer(files[MAIN_FILE])
         self.backend.no_truncation()
         self.backend.no_padding()
-        end = json.loads(files[CONFIG_FILE]).get("eos_token")
-        end = end["content"] if isinstance(end, dict) else end
+        self._config: dict[str, Any] = json.loads(files[CONFIG_FILE])
+        # bos_token, eos_token and the like, as chat templates know them.
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        end = self.named_tokens.get("eos_token")
         self.end_id: int | None = self.backend.token_to_id(end) if end else None
 
     @classmethod
@@ -70,17 +78,40 @@ class Tokenizer:
                 f"--tokenizer {name}: there is no such file or folder.",
                 "Give char, bytes, bpe:N, a name on the hub, or a folder with a tokenizer.",
             )
+        if tokenizer := cls._through_transformers(name, None, trust_remote_code=False):
+            return tokenizer
+        raise InputError(f"--tokenizer {name} holds no tokenizer.json, nor files to make one.")
+
+    @classmethod
+    def of_model(cls, source: ModelSource) -> "Tokenizer | None":
+        """As transformers loads it, which for some families departs from tokenizer.json."""
+        if source.manifest:
+            return cls.beside(source.path)
+        if not any(source.path.glob("*token*")) and not any(source.path.glob("vocab.*")):
+            return None
+        return cls._through_transformers(
+            source.name, source.revision, trust_remote_code=source.trust_remote_code
+        )
+
+    @classmethod
+    def _through_transformers(
+        cls, name: str, revision: str | None, *, trust_remote_code: bool
+    ) -> "Tokenizer | None":
         from transformers import AutoTokenizer
 
-        with hub.loading(f"the tokenizer {name}"), tempfile.TemporaryDirectory() as folder:
-            AutoTokenizer.from_pretrained(name, trust_remote_code=False).save_pretrained(folder)
+        with hub.loading(f"the tokenizer of {name}"), tempfile.TemporaryDirectory() as folder:
+            loaded = AutoTokenizer.from_pretrained(
+                name, revision=revision, trust_remote_code=trust_remote_code
+            )
+            for key in ("is_local", "local_files_only"):  # how it was loaded is no part of it
+                loaded.init_kwargs.pop(key, None)
+            # Several templates would go to a subfolder; this way they stay in the config.
+            loaded.save_pretrained(
+                folder, save_jinja_files=not isinstance(loaded.chat_template, dict)
+            )
             tokenizer = cls.beside(Path(folder))
         # Given only a model's config, transformers makes up an empty tokenizer.
-        if tokenizer is None or not tokenizer.backend.get_vocab(with_added_tokens=False).keys() - {
-            token.content for token in tokenizer.backend.get_added_tokens_decoder().values()
-        }:
-            raise InputError(f"--tokenizer {name} holds no tokenizer.json, nor files to make one.")
-        return tokenizer
+        return tokenizer if tokenizer and tokenizer.size > len(tokenizer.added_tokens) + 1 else None
 
     @classmethod
     def _read(cls, path: Path, *, with_config: bool) -> "Tokenizer":
@@ -106,6 +137,64 @@ class Tokenizer:
         """The same for two tokenizers whose ids mean the same, however their files are laid out."""
         return sha256_json(self.backend.get_vocab(with_added_tokens=True))
 
+    @cached_property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Nearly always there is just `default`."""
+        if _TEMPLATE_FILE in self.files:
+            return {"default": self.files[_TEMPLATE_FILE].decode()}
+        found = self._config.get("chat_template") or []
+        return (
+            {"default": found}
+            if isinstance(found, str)
+            else {t["name"]: t["template"] for t in found}
+        )
+
+    @cached_property
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in self.backend.get_added_tokens_decoder().values()]
+
+    @cached_property
+    def special_tokens(self) -> list[str]:
+        added = self.backend.get_added_tokens_decoder().values()
+        return [token.content for token in added if token.special]
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text: a BOS, or nothing."""
+        encoding = self.backend.encode("a")
+        added = encoding.special_tokens_mask
+        return list(encoding.ids[: added.index(0)]) if 0 in added else []
+
+    @property
+    def is_of_characters(self) -> bool:
+        return self._characters is not None
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        return self._with({_TEMPLATE_FILE: template.encode()}, chat_template=None)
+
+    def with_end_and_pad(self) -> "Tokenizer":
+        """An end token is added where there is none, and pad falls back to it."""
+        if self.end_id is not None:
+            return self._with(
+                {}, pad_token=self.named_tokens.get("pad_token", self.named_tokens["eos_token"])
+            )
+        backend = tokenizers.Tokenizer.from_buffer(self.files[MAIN_FILE])
+        backend.add_special_tokens([END_TOKEN])
+        return self._with(
+            {MAIN_FILE: backend.to_str().encode()}, eos_token=END_TOKEN, pad_token=END_TOKEN
+        )
+
+    def _with(self, files: Mapping[str, bytes], **changes: str | None) -> "Tokenizer":
+        config = {key: value for key, value in self._config.items() if key not in changes}
+        config |= {key: value for key, value in changes.items() if value is not None}
+        return Tokenizer(
+            {
+                **self.files,
+                **files,
+                CONFIG_FILE: json.dumps(config, indent=2, sort_keys=True).encode(),
+            }
+        )
+
     def save(self, folder: Path) -> None:
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
@@ -114,8 +203,9 @@ class Tokenizer:
         table = self._characters
         return table is None or all(table[ord(character)] >= 0 for character in text)
 
-    def encode(self, text: str) -> Ids:
-        return self.encode_pieces([Piece(text, True)])[0]
+    def encode(self, text: str, *, follows: bool = False) -> Ids:
+        """With no tokens added. `follows` says that the text goes on from other text."""
+        return self.encode_pieces([Piece(text, not follows)])[0]
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[Ids]:
         if self._characters is not None:

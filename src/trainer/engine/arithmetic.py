@@ -84,7 +84,7 @@ def choose_arithmetic(
 def peak_bytes(task: Task, tokens_per_pass: int, *, recomputing: bool) -> int:
     tokens = min(tokens_per_pass, task.settings.sequences_per_step * task.settings.seq_len)
     activations = task.footprint.activation_bytes(tokens, recomputing=recomputing)
-    state = _BYTES_PER_PARAMETER * task.footprint.parameters
+    state = _BYTES_PER_PARAMETER * task.footprint.parameters + task.footprint.scratch_bytes
     return _BASE_BYTES + state + int(_ACTIVATION_OVERHEAD * activations)
 
 

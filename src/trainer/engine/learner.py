@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trainer.data.order import derive_seed
 from trainer.engine.arithmetic import Arithmetic
-from trainer.engine.loss import mean_loss, summed_loss
+from trainer.engine.loss import Scorer
 from trainer.engine.optimizer import Optimizer
 from trainer.engine.task import Task
 from trainer.export.folder import save_description, save_model
@@ -35,6 +35,7 @@ class Learner:
         self._dtype: torch.dtype = getattr(torch, arithmetic.dtype)
         self._check_stop = check_stop
         self.model = task.build_model().to(arithmetic.device).train()
+        self._scorer = Scorer(self.model, self._dtype, task.longest_row)
         if arithmetic.gradient_checkpointing:
             # transformers renamed it within the versions that we support.
             enable = getattr(self.model, "activation_checkpointing_enable", None)
@@ -59,7 +60,7 @@ class Learner:
             total = torch.zeros((), dtype=torch.float64, device=self.model.device)
             for index, batch in enumerate(batches):
                 self._seed_dropout(step, index)
-                loss = summed_loss(self.model, batch, self._dtype)
+                loss = self._scorer.summed_loss(batch)
                 (loss * (scale / trained_tokens)).backward()
                 total += loss.detach()
             norm = self._clip_gradients(scale)
@@ -79,6 +80,9 @@ class Learner:
             learning_rate=rate,
             is_reported=False,
         )
+        if is_finite:
+            after.epoch_loss_sum += mean * trained_tokens
+            after.epoch_trained_tokens += trained_tokens
         if self._dtype == torch.float16:
             after.steps_at_scale = (before.steps_at_scale + 1) % _STEPS_TO_DOUBLE_SCALE * is_finite
             after.loss_scale = scale * (0.5 if not is_finite else 1 if after.steps_at_scale else 2)
@@ -88,7 +92,7 @@ class Learner:
         # Compiling again for evaluation would cost more than it saves, and hold up a stop.
         with torch.compiler.set_stance("force_eager"):
             return {
-                name: mean_loss(self.model, batches, self._dtype, advance)
+                name: self._scorer.mean_loss(batches, advance)
                 for name, batches in self._task.evaluation(self._tokens_per_pass).items()
             }
 

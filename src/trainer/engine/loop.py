@@ -38,6 +38,8 @@ class Loop:
         """Train to the last step and write the result. On a stop request, save and raise."""
         first_step = progress.step
         try:
+            if progress.step == 0 and self._task.steps_per_epoch:
+                progress.initial_val_loss = _finite(self._evaluate()).get("val_loss")
             if not progress.is_reported:
                 self._conclude(progress)
             while progress.step < self._task.steps:
@@ -75,24 +77,33 @@ class Loop:
         """Evaluate, log and save as is due. A stop in here means that a resume does it again."""
         settings, step = self._settings, progress.step
         is_last = step == self._task.steps
+        per_epoch = self._task.steps_per_epoch
+        ends_epoch = per_epoch is not None and (step % per_epoch == 0 or is_last)
         if progress.bad_steps >= min(PATIENCE, self._task.steps):
             raise _diverged(step, f"for {progress.bad_steps} steps the loss was")
-        losses = self._evaluate() if is_last or step % settings.eval_interval == 0 else {}
+        is_due = is_last or ends_epoch or step % settings.eval_interval == 0
+        losses = self._evaluate() if is_due else {}
         if is_last and not self._ends_well(progress, losses):
             raise _diverged(step, "the final loss is")
-        finite = {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
+        extra = _finite(losses)
         if losses:
-            progress.val_loss = finite.get("val_loss")
+            progress.val_loss = extra.get("val_loss")
             self._recorder.offer_best(progress, self._task.validation_key, self._learner.save_model)
-        if losses or is_last or step % settings.log_interval == 0:
+        if per_epoch:
+            extra["epoch"] = math.ceil(step / per_epoch)
+        if ends_epoch and progress.epoch_trained_tokens:
+            extra["epoch_loss"] = progress.epoch_loss_sum / progress.epoch_trained_tokens
+        if per_epoch and step % per_epoch == 0:
+            progress.epoch_loss_sum, progress.epoch_trained_tokens = 0.0, 0
+        if losses or is_last or ends_epoch or step % settings.log_interval == 0:
             rate = self._pace.rate_since_last_asked()
-            self._display.logged(self._recorder.log(progress, rate, finite))
+            self._display.logged(self._recorder.log(progress, rate, extra))
         progress.is_reported = True
 
         keep = bool(losses) and settings.always_save_checkpoint
+        is_due = step % settings.save_interval == 0 or (ends_epoch and settings.save_each_epoch)
         # While steps are going wrong, a save could push out the last good checkpoint.
-        is_due = step % settings.save_interval == 0 and not progress.bad_steps
-        if keep or is_due or is_last:
+        if keep or is_last or (is_due and not progress.bad_steps):
             started = time.perf_counter()
             self._recorder.save(progress, self._learner.save_state, keep=keep)
             self._pace.save_seconds = time.perf_counter() - started
@@ -121,7 +132,15 @@ class Loop:
 
         evaluations = times_left(self._settings.eval_interval)
         saves = times_left(self._settings.save_interval)
+        if self._task.steps_per_epoch:
+            epoch_ends = times_left(self._task.steps_per_epoch) - 1
+            evaluations += epoch_ends
+            saves += epoch_ends * self._settings.save_each_epoch
         return self._pace.eta(steps - step, evaluations, saves, self._task.evaluation_tokens)
+
+
+def _finite(losses: dict[str, float]) -> dict[str, float | None]:
+    return {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
 
 
 def _diverged(step: int, symptom: str) -> TrainerError:

@@ -1,41 +1,119 @@
 """The loss: summed over trained tokens, so that any split into passes adds up to the same."""
 
+import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainer.data.batch import IGNORED, Batch
+from trainer.engine.head import Head
+from trainer.models import packing
 from trainer.runs.display import Advance
 
+_TRIAL_ROWS = (7, 5)
 
-def summed_loss(model: PreTrainedModel, batch: Batch, dtype: torch.dtype) -> Tensor:
-    device = model.device
-    inputs, targets = (torch.from_numpy(ids).to(device) for ids in (batch.inputs, batch.targets))
-    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        logits = model(input_ids=inputs, use_cache=False).logits
-    return F.cross_entropy(
-        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"
-    )
+log = logging.getLogger(__name__)
 
 
-@torch.no_grad()
-def mean_loss(
-    model: PreTrainedModel, batches: Iterable[Batch], dtype: torch.dtype, advance: Advance
-) -> float:
-    """Over all trained tokens. One batch that is not finite makes the result so."""
-    was_training = model.training
-    model.eval()
-    try:
-        total = torch.zeros((), dtype=torch.float64, device=model.device)
-        tokens = 0
-        for batch in batches:
-            total += summed_loss(model, batch, dtype)
-            tokens += batch.trained_tokens
-            advance(batch.tokens)
-        return total.item() / tokens if tokens else math.nan
-    finally:
-        model.train(was_training)
+class Scorer:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, longest_row: int | None) -> None:
+        """With `longest_row`, batches are flattened rows. Each shortcut for those is used only
+        if it gives this model's own logits on a trial."""
+        self._model = model
+        self._dtype = dtype
+        self.head: Head | None = None
+        self.packs = False
+        if longest_row is not None:
+            was_training = model.training
+            self._try_shortcuts(longest_row)
+            model.train(was_training)
+
+    def summed_loss(self, batch: Batch) -> Tensor:
+        inputs, targets = self._tensor(batch.inputs), self._tensor(batch.targets).flatten()
+        if batch.row_lengths is None:
+            with self._precision():
+                logits = self._model(input_ids=inputs, use_cache=False).logits
+            return _cross_entropy(logits.flatten(0, 1), targets)
+        labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
+        with self._precision():
+            outputs = self._outputs(inputs, batch.row_lengths)[labelled]
+        if self.head:
+            return self.head.summed_loss(outputs, targets[labelled], self._dtype)
+        return _cross_entropy(outputs, targets[labelled])
+
+    @torch.no_grad()
+    def mean_loss(self, batches: Iterable[Batch], advance: Advance) -> float:
+        """Over all trained tokens. One batch that is not finite makes the result so."""
+        was_training = self._model.training
+        self._model.eval()
+        try:
+            total = torch.zeros((), dtype=torch.float64, device=self._model.device)
+            tokens = 0
+            for batch in batches:
+                total += self.summed_loss(batch)
+                tokens += batch.trained_tokens
+                advance(batch.tokens)
+            return total.item() / tokens if tokens else math.nan
+        finally:
+            self._model.train(was_training)
+
+    def _outputs(self, inputs: Tensor, row_lengths: tuple[int, ...]) -> Tensor:
+        """For each position: the input of our head, or where there is none the logits."""
+
+        def run(ids: Tensor, **options: Any) -> Tensor:
+            module = self._model.base_model if self.head else self._model
+            output: Tensor = module(input_ids=ids, use_cache=False, **options)[0]
+            return output[0]
+
+        if not self.packs:
+            return torch.cat([run(row) for row in inputs.split(row_lengths, dim=1)])
+        positions = np.concatenate([np.arange(length) for length in row_lengths])
+        return run(inputs, position_ids=self._tensor(positions[None]), row_lengths=row_lengths)
+
+    @torch.no_grad()
+    def _try_shortcuts(self, longest_row: int) -> None:
+        model = self._model.eval()
+        lengths = tuple(min(length, longest_row) for length in _TRIAL_ROWS)
+        inputs = self._tensor(
+            np.arange(sum(lengths))[None] % len(model.get_input_embeddings().weight)
+        )
+        expected = self._outputs(inputs, lengths)
+
+        def agrees(logits: Callable[[Tensor], Tensor]) -> bool:
+            try:
+                error = (logits(self._outputs(inputs, lengths)) - expected).norm()
+            except (TypeError, ValueError, RuntimeError):
+                return False
+            return bool(error <= 1e-4 * expected.norm())
+
+        head = self.head = Head.of(model)
+        if head and not agrees(head.logits):
+            self.head = None
+        usual = model.config._attn_implementation
+        if packing.has_plain_attention(model, longest_row):
+            model.set_attn_implementation(packing.ROW_ATTENTION)
+            self.packs = model.config._attn_implementation == packing.ROW_ATTENTION
+            if not (
+                self.packs and agrees(self.head.logits if self.head else lambda logits: logits)
+            ):
+                model.set_attn_implementation(usual)
+                self.packs = False
+        if not self.packs:
+            log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
+
+    def _precision(self) -> torch.autocast:
+        is_mixed = self._dtype != torch.float32
+        return torch.autocast(self._model.device.type, self._dtype, enabled=is_mixed)
+
+    def _tensor(self, array: Any) -> Tensor:
+        return torch.from_numpy(array).to(self._model.device)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")

@@ -1,23 +1,39 @@
-"""From a prompt to text."""
+"""From a prompt or a conversation to text."""
+
+from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
+from trainer.data.records.chat import ChatFormat
+from trainer.data.records.messages import Message
 from trainer.data.tokenizer import Tokenizer
 from trainer.models.generate import Sampling, generate
 
 
-def continue_text(
-    model: PreTrainedModel, tokenizer: Tokenizer, prompt: str, sampling: Sampling
-) -> str:
-    """The prompt and what the model writes after it."""
-    ids = tokenizer.encode(prompt).tolist()
-    new = generate(model.eval(), ids or _opening(tokenizer), sampling, tokenizer.size)
-    # Decoded together, since a token's text can depend on the one before it.
-    return prompt + tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :]
+class Writer:
+    """Each method returns the new text, and whether the model ended it itself."""
 
+    def __init__(self, model: PreTrainedModel, tokenizer: Tokenizer, sampling: Sampling) -> None:
+        self._model = model.eval()
+        self._tokenizer = tokenizer
+        self._sampling = sampling
 
-def _opening(tokenizer: Tokenizer) -> list[int]:
-    """With no prompt, start a line: a model of a single text has never seen the end token."""
-    if tokenizer.can_encode("\n") and len(newline := tokenizer.encode("\n")):
-        return [int(token) for token in newline]
-    return [tokenizer.end_id or 0]
+    def continue_text(self, prompt: str, *, with_start: bool = False) -> tuple[str, bool]:
+        tokenizer = self._tokenizer
+        ids = (tokenizer.start_ids if with_start else []) + tokenizer.encode(prompt).tolist()
+        # With no prompt, start a line: a model of a single text has never seen the end token.
+        if not ids and tokenizer.can_encode("\n"):
+            ids = tokenizer.encode("\n").tolist()
+        return self._write(ids or [tokenizer.end_id or 0], tokenizer.end_id)
+
+    def answer(self, messages: Sequence[Message]) -> tuple[str, bool]:
+        chat = ChatFormat(self._tokenizer)
+        prompt = chat.render(chat.fitted(list(messages)), [], for_answer=True)
+        end_id = self._tokenizer.backend.token_to_id(chat.end_token)
+        return self._write(self._tokenizer.encode(prompt).tolist(), end_id)
+
+    def _write(self, ids: list[int], end_id: int | None) -> tuple[str, bool]:
+        new = generate(self._model, ids, self._sampling, self._tokenizer.size, end_id)
+        # Decoded together, since a token's text can depend on the one before it.
+        text = self._tokenizer.decode(ids + new)[len(self._tokenizer.decode(ids)) :]
+        return text, len(new) < self._sampling.max_new_tokens

@@ -4,10 +4,11 @@ import dataclasses
 import logging
 import time
 
+from trainer.data.tokenizer import Tokenizer
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
-from trainer.engine.sampling import continue_text
+from trainer.engine.sampling import Writer
 from trainer.engine.task import Task
 from trainer.host import devices, environment
 from trainer.host.faults import explain_fault
@@ -19,7 +20,7 @@ from trainer.runs.manifest import Manifest
 from trainer.runs.recorder import Recorder
 from trainer.runs.restart import Start
 from trainer.runs.summaries import show_end, show_start
-from trainer.settings.errors import Stopped, TrainerError, first_line
+from trainer.settings.errors import InputError, Stopped, TrainerError, first_line
 
 # Under --max-time, training gets this long even if start-up used the time, so that reruns advance.
 _LEAST_TRAINING_SECONDS = 5.0
@@ -63,8 +64,22 @@ class Session:
                 if recorder.manifest.status in ("finished", "stopped"):
                     show_end(self.display, self.folder, recorder.manifest, seconds)
         if settings.sample_tokens and self.task.tokenizer:
-            sampling = Sampling(settings.sample_tokens, settings.seed)
-            self.display.sample(continue_text(learner.model, self.task.tokenizer, "", sampling))
+            self._show_sample(learner, self.task.tokenizer)
+
+    def _show_sample(self, learner: Learner, tokenizer: Tokenizer) -> None:
+        settings = self.task.settings
+        prompt = settings.sample_prompt
+        writer = Writer(learner.model, tokenizer, Sampling(settings.sample_tokens, settings.seed))
+        try:
+            if self.task.steps_per_epoch and tokenizer.chat_templates:
+                prompt = prompt or "Hello"
+                text = f"> {prompt}\n{writer.answer([{'role': 'user', 'content': prompt}])[0]}"
+            else:
+                text = prompt + writer.continue_text(prompt)[0]
+        except InputError as error:  # the run has finished all the same
+            log.warning("No sample: %s", error)
+        else:
+            self.display.sample(text)
 
     def _restored_learner(self, start: Start) -> Learner:
         learner = Learner(self.task, self.arithmetic, self.stop.check)

@@ -10,6 +10,7 @@ from trainer.data.batch import Batch
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine import schedules
 from trainer.models.footprint import Footprint
+from trainer.models.source import ModelSource
 from trainer.runs.display import Display
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
 class Context:
     device: str
     cache: Path
-    parent: Path | None  # the saved model that gives the shape and tokenizer, if any
-    is_new_run: bool
+    parent: ModelSource | None  # the saved model that gives the shape and tokenizer, if any
+    settings_before: Mapping[str, Any]  # of the run that goes on; empty for a new one
     display: Display
 
 
@@ -40,6 +41,9 @@ class Task(ABC):
     # Equal for two evaluations exactly when their validation losses can be compared.
     validation_key: str
     evaluation_tokens: int  # in all the batches of one evaluation
+    # For a task that tunes a model on records.
+    steps_per_epoch: int | None = None
+    longest_row: int | None = None
 
     @abstractmethod
     def __init__(self, resolved: Resolved[Any], context: Context) -> None: ...

@@ -10,14 +10,22 @@ if TYPE_CHECKING:
 
 
 def save_model(folder: Path, model: "PreTrainedModel", tokenizer: Tokenizer | None) -> None:
-    model.save_pretrained(folder)
-    if tokenizer:
-        tokenizer.save(folder)
+    from transformers import GenerationConfig
+
+    # save_pretrained refuses generation settings that many published models have, such as a
+    # temperature without sampling. They are written as they came instead.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = generation
+    save_description(folder, model, tokenizer)
 
 
 def save_description(folder: Path, model: "PreTrainedModel", tokenizer: Tokenizer | None) -> None:
     """All but the weights. With it, a checkpoint opens as a model too."""
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
     if tokenizer:
         tokenizer.save(folder)

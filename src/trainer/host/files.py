@@ -1,8 +1,10 @@
 """Writing files so that a kill or a power cut leaves the old content or the new, never a mix."""
 
 import errno
+import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,6 +14,8 @@ from pathlib import Path
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 # What volumes answer to an operation that they do not have.
 UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
+
+log = logging.getLogger(__name__)
 
 
 def sha256_file(path: Path) -> str:
@@ -92,6 +96,30 @@ def recover_folder(path: Path) -> None:
         survivor.rename(path)
     for suffix in (_PARTIAL, _REPLACED):
         shutil.rmtree(_hidden(path, suffix), ignore_errors=True)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Make a folder and work in it alone: jobs that share a cache wait, then use the result."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.info("Waiting for another process that is preparing %s.", folder)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError:
+            pass  # no locks on this volume: the checksums still catch a collision
+        yield
+    except BaseException:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def _hidden(path: Path, suffix: str) -> Path:

@@ -1,7 +1,10 @@
 """How big a model is and what it costs to train, worked out without building it."""
 
+import copy
 from dataclasses import dataclass
 
+from trainer.models import hub
+from trainer.models.source import ModelSource
 from trainer.settings.gpt import ModelSettings
 
 
@@ -15,6 +18,7 @@ class Footprint:
     activations_of_head: int
     flops_per_token: int  # forward and backward
     muon_flops: int = 0  # in one update
+    scratch_bytes: int = 0  # whatever the size of the pass
 
     def activation_bytes(self, tokens: int, *, recomputing: bool) -> int:
         if recomputing:
@@ -45,4 +49,29 @@ def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footpr
         activations_of_head=3 * vocab_size,
         flops_per_token=6 * (shape.n_layer * (matrices + width * context) + vocab_size * width),
         muon_flops=27 * shape.n_layer * matrices * width,
+    )
+
+
+def config_footprint(source: ModelSource, context: int) -> Footprint:
+    """For any transformers model whose logits are computed in chunks."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with hub.loading(f"the model {source.name}"), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code
+        )
+    config = source.config.get_text_config()
+    width, layers = config.hidden_size, config.num_hidden_layers
+    mlp = getattr(config, "intermediate_size", None)
+    parameters = model.num_parameters()
+    return Footprint(
+        parameters=parameters,
+        layers=layers,
+        width=width,
+        activations_per_layer=14 * width + 4 * (mlp if isinstance(mlp, int) else 4 * width),
+        activations_of_head=2 * width,
+        flops_per_token=6 * (parameters + layers * width * context),
+        # The gradients of the head and the embedding before they are added up, and a chunk.
+        scratch_bytes=2 * 4 * config.vocab_size * width + (200 << 20),
     )

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
-from trainer.models.load import context_length
+from trainer.models.source import context_length
 from trainer.settings.errors import TrainerError
 
 
@@ -33,12 +33,20 @@ class _KnownTokensOnly(LogitsProcessor):
         return scores
 
 
+def end_ids(model: PreTrainedModel) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [] if ends is None else ends if isinstance(ends, list) else [ends]
+
+
 def generate(
-    model: PreTrainedModel, prompt: Sequence[int], sampling: Sampling, vocab_size: int
+    model: PreTrainedModel,
+    prompt: Sequence[int],
+    sampling: Sampling,
+    vocab_size: int,
+    end_id: int | None,
 ) -> list[int]:
     """The new ids, up to but without an end token."""
-    ends = model.generation_config.eos_token_id
-    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    ends = end_ids(model) + ([] if end_id is None else [end_id])
     options: dict[str, object] = {"do_sample": False}
     if sampling.temperature > 1e-5:  # below that, the division overflows
         options = {
@@ -48,7 +56,7 @@ def generate(
             "top_p": sampling.top_p,
         }
     torch.manual_seed(sampling.seed)
-    context = context_length(model)
+    context = context_length(model.config)
     ids = list(prompt)
     while (left := sampling.max_new_tokens - len(ids) + len(prompt)) > 0:
         # A full window drops its oldest quarter, so that it is not read anew for each token.
@@ -59,6 +67,7 @@ def generate(
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=min(left, context + 1 - len(window)),
             logits_processor=LogitsProcessorList([_KnownTokensOnly(vocab_size)]),
+            eos_token_id=ends or None,
             **options,
         )
         ids += output[0, len(window) :].tolist()

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from trainer.settings.errors import InputError, TrainerError, first_line
 
@@ -18,6 +19,14 @@ _NETWORK_ERRORS = {
 
 def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
+
+
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The cache's folder for that commit, with the matching files in it."""
+    from huggingface_hub import snapshot_download
+
+    with loading(f"the model {name}"):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
 @contextmanager
@@ -39,6 +48,11 @@ def _explain(what: str, error: BaseException) -> BaseException:
     kinds = {base.__name__ for cause in causes for base in type(cause).__mro__}
     statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes}
     token = "HF_TOKEN is set" if os.environ.get("HF_TOKEN") else "set HF_TOKEN"
+    if "trust_remote_code" in str(error):
+        return InputError(
+            f"Cannot load {what}: it needs Python code that comes with it.",
+            "Read that code, and if you trust it pass --trust-remote-code.",
+        )
     if "GatedRepoError" in kinds:
         return InputError(
             f"Cannot load {what}: it is gated.",

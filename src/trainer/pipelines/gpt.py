@@ -14,7 +14,7 @@ from trainer.data.windows import Windows
 from trainer.engine.task import Context, Task
 from trainer.host.units import counted, format_duration
 from trainer.models.footprint import gpt_footprint
-from trainer.models.load import read_config
+from trainer.models.source import ModelSource
 from trainer.runs.manifest import DamageError, read_json
 from trainer.settings.errors import InputError
 from trainer.settings.gpt import GptSettings
@@ -36,13 +36,13 @@ class GptTask(Task):
         self.settings = settings = resolved.settings
         assert settings.max_steps is not None
         self.steps = settings.max_steps
-        if context.is_new_run and context.device == "cpu":
+        if not (context.settings_before or settings.eval_only) and context.device == "cpu":
             self._warn_of_a_long_run(resolved)
 
         data = StreamReader(settings, context.cache, context.display).read(
             settings.data,
             settings.val_data,
-            Tokenizer.beside(context.parent) if context.parent else None,
+            Tokenizer.beside(context.parent.path) if context.parent else None,
             is_named=resolved.is_given("tokenizer"),
         )
         self.tokenizer, self.vocab_size = data.tokenizer, data.vocab_size
@@ -105,18 +105,18 @@ class GptTask(Task):
             )
         return Windows(split.tokens, self.settings.seq_len)
 
-    def _fit_to(self, parent: Path) -> None:
-        config = read_config(parent)
+    def _fit_to(self, parent: ModelSource) -> None:
+        config = parent.raw_config
         if self.vocab_size > config["vocab_size"]:
             raise InputError(
-                f"--data has a vocabulary of {self.vocab_size:,}, and the model in {parent} one "
-                f"of {config['vocab_size']:,}.",
+                f"--data has a vocabulary of {self.vocab_size:,}, and the model in "
+                f"{parent.name} one of {config['vocab_size']:,}.",
                 "Use data that was prepared with the model's tokenizer.",
             )
         self.vocab_size = config["vocab_size"]
         if config.get("n_positions", self.settings.seq_len) != self.settings.seq_len:
             raise InputError(
-                f"The gpt2 model in {parent} has learnt {config['n_positions']} positions, "
+                f"The gpt2 model in {parent.name} has learnt {config['n_positions']} positions, "
                 f"so --seq-len cannot become {self.settings.seq_len}."
             )
 

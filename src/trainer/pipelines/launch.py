@@ -9,7 +9,7 @@ from typing import Any
 from trainer.engine.task import Context, Task
 from trainer.host import volumes
 from trainer.host.signals import StopRequest
-from trainer.models.load import find_model, load_model
+from trainer.models.source import ModelSource, find_model
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
@@ -41,8 +41,9 @@ def launch(
 
             before = restart.settings_before
             device = choose_device(resolved, before)
-            parent_folder = parent.path if parent else None
-            task = pipeline(resolved, Context(device, cache, parent_folder, not before, display))
+            trusted = getattr(resolved.settings, "trust_remote_code", False)
+            saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
+            task = pipeline(resolved, Context(device, cache, saved, before, display))
             start = restart.decide(task.settings, task.inputs)
             if start.is_finished and not is_dry:
                 log.info("This run has finished already: its model is in %s.", folder.model)
@@ -65,23 +66,26 @@ def evaluate_only(
 ) -> Mapping[str, Any]:
     """A run's evaluation, done on its saved model with no change to its folder."""
     settings = resolved.settings
-    found = find_model(Path(settings.resume if isinstance(settings.resume, str) else settings.out))
+    path = Path(settings.resume if isinstance(settings.resume, str) else settings.out).absolute()
+    found = find_model(str(path), trust_remote_code=getattr(settings, "trust_remote_code", False))
+    if found.manifest and found.manifest.pipeline != resolved.command:
+        raise InputError(f"{path} is a run of {found.manifest.pipeline}.", "Use `trainer eval`.")
     resolved = _with_shape_of(found.manifest, resolved)
     with volumes.cache_folder() as cache:
         import torch
 
         from trainer.engine.arithmetic import choose_device
-        from trainer.engine.loss import mean_loss
+        from trainer.engine.loss import Scorer
         from trainer.host.limits import usable_cores
 
         device = choose_device(resolved, {})
         torch.set_num_threads(settings.threads or usable_cores())
-        task = pipeline(resolved, Context(device, cache, found.path, False, display))
-        model = load_model(found.path, device)
+        task = pipeline(resolved, Context(device, cache, found, {}, display))
+        scorer = Scorer(found.load(device), torch.float32, task.longest_row)
         tokens = settings.tokens_per_pass or settings.batch_size * task.settings.seq_len
         with display.working("Evaluating", task.evaluation_tokens) as advance:
             losses = {
-                name: mean_loss(model, batches, torch.float32, advance)
+                name: scorer.mean_loss(batches, advance)
                 for name, batches in task.evaluation(tokens).items()
             }
     return {"model": str(found.path), **losses}

@@ -31,6 +31,9 @@ class Progress:
     learning_rate: float = 0.0
     is_reported: bool = True
     val_loss: float | None = None
+    initial_val_loss: float | None = None  # of a model that knew something before step 1
+    epoch_loss_sum: float = 0.0
+    epoch_trained_tokens: int = 0
     bad_steps: int = 0  # in a row
     loss_scale: float | None = None
     steps_at_scale: int = 0

@@ -61,7 +61,7 @@ class Recorder:
         return progress
 
     def log(
-        self, progress: Progress, rate: float | None, losses: Mapping[str, float | None]
+        self, progress: Progress, rate: float | None, extra: Mapping[str, float | None]
     ) -> dict[str, Any]:
         line = {
             "step": progress.step,
@@ -71,7 +71,7 @@ class Recorder:
             "tokens": progress.tokens,
             "tokens_per_second": rate,
             "val_loss": None,
-            **losses,
+            **extra,
         }
         self._folder.metrics.append(line)
         self.manifest.step = progress.step
@@ -96,7 +96,7 @@ class Recorder:
             self._folder.rescue_foreign_files(self._folder.best, best.get("files"))
 
     def save(self, progress: Progress, save_state: Write, *, keep: bool = False) -> None:
-        if progress == self._saved:
+        if progress == self._saved or progress.step == 0:
             return
         self._folder.metrics.sync()  # a checkpoint vouches for the lines up to its step
         self.manifest.step = progress.step
@@ -118,6 +118,7 @@ class Recorder:
             "peak_memory_bytes": peak_memory(),
             "loss": progress.loss,
             "tokens": progress.tokens,
+            "initial_val_loss": progress.initial_val_loss,
             "best_step": best.get("step"),
             "best_val_loss": best.get("val_loss"),
             "files": names,
@@ -146,6 +147,7 @@ class Recorder:
         progress = dataclasses.replace(start.checkpoint.progress)
         if start.origin:
             progress.bad_steps = 0
+            progress.initial_val_loss = None  # it may be of other data
             # With no step left to take, the result still needs a loss on the data given now.
             progress.is_reported = progress.step != self.manifest.settings["max_steps"]
         return progress

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,8 @@ class Restart:
     def check_settings(self, settings: TrainSettings) -> None:
         """Refuse another recipe before time goes into reading the data."""
         if not self._extends:
-            self._refuse(self._changed_settings(settings) + self._changed_origin(settings))
+            changes = self._changed_settings(settings, settings.SETTLED_BY_INPUTS)
+            self._refuse(changes + self._changed_origin(settings))
 
     def decide(self, settings: TrainSettings, inputs: Mapping[str, Any]) -> Start:
         changes = self._changed_settings(settings) + self._changed_inputs(inputs)
@@ -171,14 +172,16 @@ class Restart:
         }
         return Start(self._manifest, source, origin)
 
-    def _changed_settings(self, settings: TrainSettings) -> list[str]:
+    def _changed_settings(
+        self, settings: TrainSettings, unsettled: Collection[str] = ()
+    ) -> list[str]:
         if self._manifest is None:
             return []
         before, now = settings.recipe(self._manifest.settings), settings.recipe(settings.as_dict())
         return [
             f"{name}: {before[name]} there, {now[name]} now"
             for name in before
-            if before[name] != now[name]
+            if before[name] != now[name] and name not in unsettled
         ]
 
     def _changed_inputs(self, inputs: Mapping[str, Any]) -> list[str]:
@@ -187,7 +190,7 @@ class Restart:
             f"{name}: {_INPUT_NAMES.get(name, 'the ' + name)} has other content "
             f"({str(before.get(name))[:12]} there, {str(now)[:12]} now)"
             for name, now in inputs.items()
-            if before.get(name) != now
+            if before.get(name) != now and name != "revision"  # the hash of the weights decides
         ]
 
     def _changed_origin(self, settings: TrainSettings) -> list[str]:

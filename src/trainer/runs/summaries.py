@@ -19,7 +19,7 @@ def show_start(
         "run": f"{manifest.pipeline}{preset} in {folder.path}{resuming}",
         **of_task,
         "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
-        f"{settings['schedule']} schedule, {settings['warmup_steps']:,} warm-up steps",
+        f"{settings['schedule']} schedule, {counted(settings['warmup_steps'], 'warm-up step')}",
         "machine": f"{machine['gpu'] or machine['cpu']}, {settings['dtype']}, "
         f"{counted(settings['threads'], 'thread')}, {format_bytes(usable_memory())} of memory",
     }
@@ -39,8 +39,10 @@ def show_end(display: Display, folder: RunFolder, manifest: Manifest, seconds: f
         f"{format_duration(seconds)}, peak memory {format_bytes(result['peak_memory_bytes'])}"
     }
     if result["val_loss"] is not None:
+        initial = result["initial_val_loss"]
+        change = "" if initial is None else f", from {initial:.4f}"
         lines["val loss"] = (
-            f"{result['val_loss']:.4f}; the best, {result['best_val_loss']:.4f} at step "
+            f"{result['val_loss']:.4f}{change}; the best, {result['best_val_loss']:.4f} at step "
             f"{result['best_step']:,}, is in {folder.best}"
         )
     lines["model"] = f"{folder.model} (weights {result['weights_sha256'][:12]})"

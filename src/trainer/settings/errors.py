@@ -23,6 +23,10 @@ class InputError(TrainerError):
     exit_status = EXIT_BAD_INPUT
 
 
+class BadRecordError(InputError):
+    """One record is broken. Its reader adds where, or skips it if asked to."""
+
+
 class Stopped(BaseException):
     """Unwinds work on a stop request. Not an Exception, so that no library swallows it."""
 

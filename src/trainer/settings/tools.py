@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from trainer.settings import values as v
-from trainer.settings.declare import Kind, Settings, setting
+from trainer.settings.declare import Kind, setting
 from trainer.settings.errors import InputError
-from trainer.settings.text import ReadSettings, TextSettings
+from trainer.settings.records import HubSettings, RecordSettings
+from trainer.settings.text import TextSettings
 from trainer.settings.training import volume
 
 
@@ -18,7 +19,7 @@ class PrepareSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceSettings(Settings):
+class InferenceSettings(HubSettings):
     GROUP = "Computing"
 
     device: str = setting(
@@ -39,7 +40,12 @@ class InferenceSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SampleSettings(InferenceSettings):
-    prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The text to continue.")
+    prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The text to continue or answer.")
+    chat: bool = setting(False, v.SWITCH, Kind.FREE, "Converse, a line of standard input a turn.")
+    system: str = setting(
+        "", v.text("TEXT"), Kind.FREE, "A system prompt, for a model that answers."
+    )
+    raw: bool = setting(False, v.SWITCH, Kind.FREE, "Continue the prompt, with no chat template.")
     max_new_tokens: int = setting(
         200, v.integer(), Kind.FREE, "Most tokens to generate.", aliases=("max_tokens",)
     )
@@ -56,15 +62,15 @@ class SampleSettings(InferenceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(InferenceSettings, ReadSettings):
+class EvalSettings(InferenceSettings, RecordSettings):
     data: str | None = setting(
-        None, v.PATH, Kind.FREE, "Prepared tokens or raw text; by default the run's own data."
+        None, v.PATH, Kind.FREE, "Prepared tokens, text or records; by default the run's own data."
     )
     split: str = setting(
         "auto",
         v.choice("auto", "val", "train", "all"),
         Kind.FREE,
-        "auto is val for prepared tokens and for the text the run trained on, otherwise all.",
+        "auto is val for prepared tokens and for the data the run trained on, otherwise all.",
     )
     seq_len: int | None = setting(
         None,

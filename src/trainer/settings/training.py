@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.settings import values as v
@@ -205,6 +206,9 @@ class ReportSettings(Settings):
     keep_checkpoints: int = setting(
         3, v.integer(0), Kind.FREE, "How many of the newest checkpoints stay; 0 keeps all."
     )
+    save_each_epoch: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Also save at the end of each pass over a file of records."
+    )
     always_save_checkpoint: bool = setting(
         False, v.SWITCH, Kind.FREE, "Also save at each evaluation, and keep those for good."
     )
@@ -214,6 +218,7 @@ class ReportSettings(Settings):
     sample_tokens: int = setting(
         0, v.integer(0), Kind.FREE, "Print a sample of this many tokens from the finished model."
     )
+    sample_prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The prompt for that sample.")
     log_format: str = setting(
         "auto",
         v.choice("auto", "plain", "json"),
@@ -229,6 +234,12 @@ class ReportSettings(Settings):
 class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSettings, RunSettings):
     # The settings that --resume PATH takes from PATH.
     SHAPE: ClassVar[tuple[str, ...]] = ()
+    # Recipe settings whose defaults wait for the data or the model.
+    SETTLED_BY_INPUTS: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def out_folder(self) -> Path:
+        return Path(self.out).resolve()
 
     @property
     def sequences_per_step(self) -> int:

@@ -118,6 +118,13 @@ def _tokenizer(text: str) -> str:
     return _path(text)
 
 
+def _field(text: str) -> str:
+    if not text.strip() or (text.isdecimal() and int(text) == 0):
+        raise ValueError("a field's name, or a column number counted from 1")
+    return text
+
+
+FIELD = Parser("FIELD", _field)
 SWITCH = Parser("", _switch)
 PATH = Parser("PATH", _path)
 SWITCH_OR_PATH = Parser("[PATH]", _switch_or_path)

@@ -1,0 +1,4 @@
+# The first 500 records.
+max_examples: 500
+epochs: 5
+learning_rate: 3e-5

@@ -1,0 +1,55 @@
+"""The result of `trainer inspect`, for people."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from trainer.cli.display import aligned
+
+_BAR_WIDTH = 40
+_CHARS_OF_A_SPAN = 600
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def describe(facts: Mapping[str, Any], *, colour: bool) -> str:
+    reasons = [
+        f"{count:,} {why.replace('_', ' ')}" for why, count in facts["dropped_for"].items() if count
+    ]
+    counts = {
+        "shape": facts["shape"] or "none",
+        "not used": ", ".join(facts["unused_fields"]) or "nothing",
+        "format": f"as `trainer {facts['pipeline']}` lays it out for {facts['model']}",
+        "records": f"{facts['records']:,}",
+        "kept": f"{facts['kept']:,}",
+        "dropped": f"{facts['dropped']:,}" + (f" ({', '.join(reasons)})" if reasons else ""),
+        "truncated": f"{facts['truncated']:,} at {facts['seq_len']} tokens",
+        "duplicates": f"{facts['duplicates']:,} (kept)",
+        "tokens": f"{facts['tokens']:,}, of which {facts['trained_tokens']:,} are trained",
+        "sha256": facts["sha256"],
+    }
+    lines = [
+        aligned(counts),
+        "",
+        f"Tokens in a record, before any cut (at most {facts['longest']:,}):",
+    ]
+    for bound, count in facts["histogram"].items():
+        bar = "#" * max(1, _BAR_WIDTH * count // max(facts["histogram"].values()))
+        lines.append(f"  up to {int(bound):>7,}  {count:>9,}  {bar}")
+    for number, spans in enumerate(facts["examples"], start=1):
+        lines += ["", f"Row {number}, with the trained tokens in [[ ]]:"]
+        lines.append("".join(_marked(span["text"], span["trained"], colour) for span in spans))
+    return "\n".join(lines)
+
+
+def _marked(text: str, is_trained: bool, colour: bool) -> str:
+    if (hidden := len(text) - _CHARS_OF_A_SPAN) > 100:
+        half = _CHARS_OF_A_SPAN // 2
+        text = f"{text[:half]} ... ({hidden:,} characters not shown) ... {text[-half:]}"
+    text = _CONTROL.sub(
+        lambda match: repr(match[0])[1:-1], text
+    )  # a record must not drive the terminal
+    if not is_trained:
+        return text
+    return click.style(f"[[{text}]]", fg="green") if colour else f"[[{text}]]"

@@ -1,0 +1,1 @@
+"""Chat and instruction records: from files to masked tokens."""

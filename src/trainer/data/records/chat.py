@@ -1,0 +1,149 @@
+"""A model's chat template: the text that it sees before each answer, and the answer's own text.
+
+Nothing is taken from generation markers or from lengths in a whole rendered conversation. Each
+answer is rendered as the last turn, after the very prompt that inference would give it.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from typing import Any, cast
+
+from trainer.data.records.messages import Conversation, Message
+from trainer.data.tokenizer import Tokenizer
+from trainer.settings.errors import BadRecordError, InputError, first_line
+
+# Some templates insert today's date, which would make each day's run another one.
+_FIXED_DATE = date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_PROBE = "Xq7probe"
+_QUESTION: Message = {"role": "user", "content": "Hello"}
+_OTHER_TEMPLATE = "Choose a model whose template can, or give one with --chat-template."
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._templates = {
+            name: _TODAY.sub(lambda call: json.dumps(_FIXED_DATE.strftime(call[2])), template)
+            for name, template in tokenizer.chat_templates.items()
+        }
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any], *, for_answer: bool) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        template = self._templates.get("tool_use") if tools else None
+        try:
+            rendered, _ = cast(Any, render_jinja_template)(
+                [list(messages)],
+                tools=list(tools) or None,
+                chat_template=template or self._templates["default"],
+                add_generation_prompt=for_answer,
+                **self._tokenizer.named_tokens,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise BadRecordError(f"the chat template refuses it: {first_line(error)}") from None
+        return str(rendered[0])
+
+    @cached_property
+    def end_token(self) -> str:
+        """What ends an answer: the template's own token, or where it has none the tokenizer's."""
+        if end := self._own_end_token or self._tokenizer.named_tokens.get("eos_token"):
+            return end
+        raise InputError("Neither the chat template nor the tokenizer has an end token.")
+
+    @cached_property
+    def shows_system(self) -> bool:
+        try:
+            turns = [{"role": "system", "content": _PROBE}, _QUESTION]
+            return _PROBE in self.render(turns, [], for_answer=True)
+        except BadRecordError:
+            return False
+
+    def fitted(self, messages: list[Message]) -> list[Message]:
+        """For a template with no system role, the system text opens the first prompt."""
+        if self.shows_system or messages[0]["role"] != "system":
+            return messages
+        system, *rest = messages
+        if rest and rest[0]["role"] == "user":
+            return [
+                rest[0] | {"content": f"{system['content']}\n\n{rest[0]['content']}"},
+                *rest[1:],
+            ]
+        return [system | {"role": "user"}, *rest]
+
+    def exchange(self, record: Conversation, index: int) -> tuple[str, str]:
+        """The prompt for one of the record's answers, and that answer up to its end token."""
+        before, message = self.fitted(record.messages[:index]), record.messages[index]
+        prompt = self.render(before, record.tools, for_answer=True)
+        answer = self._after(prompt, [*before, message], record.tools)
+        if answer is None:
+            # Mistral's kind moves the system text as turns are added, but writes answers alike.
+            answer = self._after(self._plain_prompt, [_QUESTION, message], [])
+        if answer is None:
+            raise BadRecordError(
+                "the chat template writes this answer after other text than the prompt that it "
+                "gives at inference, so what to train cannot be told.",
+                "Give a template that agrees with itself with --chat-template.",
+            )
+        self.require_tools_shown([*before, message], record.tools, prompt + answer)
+        if self._own_end_token is None:
+            return prompt, answer.rstrip() + self.end_token
+        body, end, _ = answer.rpartition(self.end_token)
+        return prompt, body + end if end else answer.rstrip()  # a tool call may have its own end
+
+    def require_tools_shown(self, messages: list[Message], tools: list[Any], text: str) -> None:
+        if tools and not self._shows(tools):
+            raise BadRecordError("the chat template cannot show tool schemas.", _OTHER_TEMPLATE)
+        calls = [call for message in messages for call in message.get("tool_calls", [])]
+        results = [message["content"] for message in messages if message["role"] == "tool"]
+        # Templates escape and trim, so look for what comes through as it is.
+        marks = [call["function"]["name"] for call in calls]
+        marks += [max(re.findall("[A-Za-z0-9]*", result[:200]), key=len) for result in results]
+        if not all(mark in text for mark in marks) or (calls and not self._shows_calls):
+            raise BadRecordError("the chat template cannot show tool calls.", _OTHER_TEMPLATE)
+
+    def _shows(self, tools: list[Any]) -> bool:
+        return bool(
+            tools[0]["function"]["name"] in self.render([_QUESTION], tools, for_answer=True)
+        )
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        call = {
+            "id": "call12345",
+            "type": "function",
+            "function": {"name": _PROBE, "arguments": {}},
+        }
+        turns: list[Message] = [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            return _PROBE in self.render(turns, [], for_answer=False)
+        except BadRecordError:
+            return False
+
+    def _after(self, prompt: str, messages: list[Message], tools: list[Any]) -> str | None:
+        whole = self.render(messages, tools, for_answer=False)
+        return whole[len(prompt) :] if whole.startswith(prompt) else None
+
+    @cached_property
+    def _plain_prompt(self) -> str:
+        return self.render([_QUESTION], [], for_answer=True)
+
+    @cached_property
+    def _own_end_token(self) -> str | None:
+        try:
+            turns = [_QUESTION, {"role": "assistant", "content": _PROBE}]
+            _, found, ending = self.render(turns, [], for_answer=False).partition(_PROBE)
+        except BadRecordError as error:
+            raise InputError(f"Even for a plain question and answer, {error}") from None
+        if not found:
+            raise InputError("The chat template leaves out the text of answers.", _OTHER_TEMPLATE)
+        ends = [
+            token for token in self._tokenizer.added_tokens if token in ending and token.strip()
+        ]
+        return min(ends, key=lambda token: (ending.index(token), -len(token)), default=None)

@@ -1,0 +1,131 @@
+"""From one record to its tokens, and which of them are trained."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from trainer.data.records.chat import ChatFormat
+from trainer.data.records.messages import Conversation
+from trainer.data.records.shapes import Record
+from trainer.data.tokenizer import END_TOKEN, Tokenizer
+from trainer.settings.errors import BadRecordError, InputError
+
+# Text this long cannot fit, and tokenising all of it would only cost memory.
+_MOST_CHARS_PER_TOKEN = 64
+_CHARS_ALWAYS_READ = 1 << 18
+
+
+@dataclass
+class Row:
+    ids: list[int] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+
+    def add(self, ids: list[int], *, trained: bool) -> None:
+        self.ids += ids
+        self.trained += [trained] * len(ids)
+
+
+@dataclass(frozen=True)
+class Example:
+    """Usually one row. Where a template rewrites earlier turns, each answer has its own."""
+
+    rows: list[Row]  # cut to length; none if no answer is left
+    length: int  # before the cut
+    is_cut: bool
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, seq_len: int, *, train_on_all: bool) -> None:
+        self.remarks: Counter[str] = Counter()
+        self._tokenizer = tokenizer
+        self._chat = ChatFormat(tokenizer)
+        self._seq_len = seq_len
+        self._train_on_all = train_on_all
+        self._most_chars = max(_CHARS_ALWAYS_READ, seq_len * _MOST_CHARS_PER_TOKEN)
+        specials = [re.escape(token) for token in tokenizer.special_tokens]
+        self._special = re.compile("|".join(specials) or "(?!)")
+
+    def encode(self, record: Record) -> Example | None:
+        """None for a record with an empty side."""
+        if isinstance(record, str):
+            return self._cut([self._text_row(record)]) if record.strip() else None
+        if not self._tokenizer.chat_templates:
+            raise InputError(
+                "This model has no chat template to lay out prompts and answers.",
+                "Use `trainer instruct`, or an instruction-tuned model, or pass --chat-template.",
+            )
+        self._tidy(record)
+        if record.has_an_empty_side():
+            return None
+        if not self._train_on_all:
+            return self._cut(self._answer_rows(record))
+        messages = self._chat.fitted(record.messages)
+        text = self._chat.render(messages, record.tools, for_answer=False)
+        self._chat.require_tools_shown(messages, record.tools, text)
+        ids = self._ids(text if self._chat.end_token in text else text + self._chat.end_token)
+        return self._cut([Row(ids, [True] * len(ids))])
+
+    def _answer_rows(self, record: Conversation) -> list[Row]:
+        """Built in ids, so that the ids of each prompt at inference are a prefix of its row."""
+        rows = [Row()]
+        for index in record.answers():
+            prompt, answer = self._chat.exchange(record, index)
+            prompt_ids, both = self._ids(prompt), self._ids(prompt + answer)
+            if prompt_ids[: len(rows[-1].ids)] != rows[-1].ids:
+                rows.append(Row())
+            row = rows[-1]
+            row.add(prompt_ids[len(row.ids) :], trained=False)
+            merged_across = both[: len(prompt_ids)] != prompt_ids
+            answer_ids = (
+                self._ids(answer, follows=True) if merged_across else both[len(prompt_ids) :]
+            )
+            row.add(answer_ids or self._ids(self._chat.end_token), trained=True)
+            if len(prompt_ids) >= self._seq_len:
+                break  # no later answer fits either
+        if len(rows) > 1:
+            self.remarks[
+                "are split into a row for each answer, as the template rewrites turns"
+            ] += 1
+        return rows
+
+    def _text_row(self, text: str) -> Row:
+        ids, start, end = self._ids(text), self._tokenizer.start_ids, self._tokenizer.end_id
+        ids = ids if ids[: len(start)] == start else start + ids
+        ids += [] if end is None or ids[-1:] == [end] else [end]
+        return Row(ids, [True] * len(ids))
+
+    def _cut(self, rows: list[Row]) -> Example:
+        limit = self._seq_len
+        # Nothing comes before a row's first token, so it cannot be trained.
+        kept = [Row(row.ids[:limit], [False, *row.trained[1:limit]]) for row in rows]
+        length = max(len(row.ids) for row in rows)
+        return Example([row for row in kept if any(row.trained)], length, length > limit)
+
+    def _tidy(self, record: Conversation) -> None:
+        remarks = set()
+        ends = (END_TOKEN, self._chat.end_token, self._tokenizer.named_tokens.get("eos_token"))
+        for message in record.messages:
+            if message["role"] == "assistant":
+                for end in filter(None, ends):
+                    if message["content"].rstrip().endswith(end):
+                        message["content"] = message["content"].rstrip().removesuffix(end)
+                        remarks.add(
+                            "ended with an end token of their own, which gave way to the model's"
+                        )
+            if self._special.search(message["content"]):
+                remarks.add("hold the text of a control token, which is trained as that token")
+        roles = [message["role"] for message in record.messages]
+        if roles[:1] == ["assistant"]:
+            remarks.add("open with an answer, which has no prompt and is not trained")
+        if roles[:1] == ["system"] and not self._chat.shows_system:
+            remarks.add("have their system text in the first prompt, as the template has no place")
+        self.remarks.update(remarks)
+
+    def _ids(self, text: str, *, follows: bool = False) -> list[int]:
+        try:
+            ids: list[int] = self._tokenizer.encode(
+                text[: self._most_chars], follows=follows
+            ).tolist()
+        except (UnicodeError, TypeError):
+            raise BadRecordError("it holds half of a character, such as a cut emoji.") from None
+        return ids

@@ -1,0 +1,187 @@
+"""Records tokenised once into the cache, and read back by memory map."""
+
+import dataclasses
+import hashlib
+import json
+from array import array
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import numpy.typing as npt
+
+from trainer import __version__
+from trainer.data.records.encoder import Encoder, Example
+from trainer.data.records.reader import Findings, RecordReader
+from trainer.data.records.shapes import Record
+from trainer.data.tokenizer import Ids, Tokenizer
+from trainer.host import files
+from trainer.host.units import counted
+from trainer.host.volumes import PREPARED
+from trainer.runs.manifest import DamageError, read_json
+
+# A token is stored as its id and these bits, so that one hash covers ids, masks and boundaries.
+TRAINED, STARTS_ROW, STARTS_EXAMPLE = 1 << 31, 1 << 30, 1 << 29
+ID_BITS = STARTS_EXAMPLE - 1
+_TOKENS, _INDEX, _REPORT = "tokens.bin", "index.bin", "report.json"
+_REASONS = {
+    "empty": "an empty prompt or answer",
+    "no_answer": "no answer left within --seq-len",
+    "broken": "a fault",
+}
+
+
+@dataclasses.dataclass
+class Report:
+    shape: str = ""
+    records: int = 0
+    kept: int = 0
+    dropped: int = 0
+    truncated: int = 0
+    duplicates: int = 0
+    tokens: int = 0
+    trained_tokens: int = 0
+    sha256: str = ""
+    seq_len: int = 0
+    longest: int = 0
+    dropped_for: dict[str, int] = dataclasses.field(default_factory=dict)
+    histogram: dict[str, int] = dataclasses.field(default_factory=dict)  # by the upper bound
+    unused_fields: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    report: Report
+    keys: npt.NDArray[np.uint64]  # a hash of each record's content, whatever the tokenizer
+    _ends: npt.NDArray[np.uint64]
+    _tokens: Ids
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def rows(self, index: int) -> list[Ids]:
+        tokens = self._tokens[int(self._ends[index - 1]) if index else 0 : int(self._ends[index])]
+        return np.split(tokens, np.flatnonzero(tokens & STARTS_ROW)[1:])
+
+    def count_tokens(self, indices: npt.NDArray[np.int64]) -> int:
+        return int(np.diff(self._ends, prepend=np.uint64(0))[indices].sum())
+
+
+def read_examples(
+    reader: RecordReader, tokenizer: Tokenizer, seq_len: int, cache: Path
+) -> Examples:
+    contents = [hashlib.sha256(content).hexdigest() for content in tokenizer.files.values()]
+    key = files.sha256_json([__version__, reader.name, reader.fingerprint(), contents, seq_len])
+    folder = cache / PREPARED / key[:24] / "examples"
+    with files.sole_writer(folder.parent):
+        with suppress(DamageError, FileNotFoundError):
+            return _open(folder)
+        with files.writing_folder(folder) as partial:
+            with (partial / _TOKENS).open("wb") as tokens:
+                writer = _Writer(tokens, reader, tokenizer, seq_len)
+                report = dataclasses.asdict(writer.write_all())
+            (partial / _INDEX).write_bytes(writer.index)
+            check = files.sha256_json([report, files.sha256_file(partial / _INDEX)])
+            files.write_json(partial / _REPORT, {"report": report, "check": check})
+        return _open(folder)
+
+
+def _open(folder: Path) -> Examples:
+    stored = read_json(folder / _REPORT)
+    check = files.sha256_json([stored.get("report"), files.sha256_file(folder / _INDEX)])
+    if stored.get("check") != check or stored["report"]["sha256"] != files.sha256_file(
+        folder / _TOKENS
+    ):
+        raise DamageError(f"{folder} does not match its checksums")
+    report = Report(**stored["report"])
+    index = np.fromfile(folder / _INDEX, np.uint64).reshape(-1, 2)
+    tokens = np.memmap(folder / _TOKENS, "<u4", "r") if report.kept else np.empty(0, np.uint32)
+    return Examples(report, index[:, 0], index[:, 1], np.asarray(tokens))
+
+
+class _Writer:
+    def __init__(
+        self, file: BinaryIO, reader: RecordReader, tokenizer: Tokenizer, seq_len: int
+    ) -> None:
+        self.index = array("Q")  # for each example, its key and where it ends
+        self._file = file
+        self._reader = reader
+        self._encoder = Encoder(tokenizer, seq_len, train_on_all=reader.settings.train_on == "all")
+        self._report = Report(seq_len=seq_len)
+        self._digest = hashlib.sha256()
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        self._lengths: Counter[int] = Counter()
+
+    def write_all(self) -> Report:
+        findings = Findings()
+        for where, (key, example) in self._reader.read(self._keyed, findings):
+            if example is None:
+                self._count("empty", where)
+                continue
+            self._lengths[1 << max(4, (example.length - 1).bit_length())] += 1
+            self._report.longest = max(self._report.longest, example.length)
+            if not example.rows:
+                self._count("no_answer", where)
+                continue
+            if example.is_cut:
+                self._count("cut", where)
+            self._write(key, example)
+            if self._report.kept == self._reader.settings.max_examples:
+                break
+        return self._finish(findings)
+
+    def _keyed(self, record: Record) -> tuple[int, Example | None]:
+        example = self._encoder.encode(record)
+        content = record if isinstance(record, str) else [record.messages, record.tools]
+        digest = hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=8)
+        return int.from_bytes(digest.digest()), example
+
+    def _count(self, what: str, where: str) -> None:
+        self._counts[what] += 1
+        self._first.setdefault(what, where)
+
+    def _write(self, key: int, example: Example) -> None:
+        for number, row in enumerate(example.rows):
+            tokens = np.array(row.ids, "<u4")
+            tokens[row.trained] |= TRAINED
+            tokens[0] |= STARTS_ROW | (0 if number else STARTS_EXAMPLE)
+            self._file.write(tokens.tobytes())
+            self._digest.update(tokens.tobytes())
+            self._report.tokens += len(tokens)
+            self._report.trained_tokens += sum(row.trained)
+        self._report.kept += 1
+        self.index.extend((key, self._report.tokens))
+
+    def _finish(self, findings: Findings) -> Report:
+        report, counts = self._report, self._counts + Counter(broken=findings.broken)
+        report.shape = ", ".join(findings.shapes)
+        report.unused_fields = findings.unused_fields
+        report.dropped_for = {reason: counts[reason] for reason in _REASONS}
+        report.dropped, report.truncated = sum(report.dropped_for.values()), counts["cut"]
+        report.records = report.kept + report.dropped
+        report.duplicates = report.kept - len(np.unique(np.frombuffer(self.index, np.uint64)[::2]))
+        report.sha256 = self._digest.hexdigest()
+        report.histogram = {str(bound): count for bound, count in sorted(self._lengths.items())}
+
+        def share(count: int) -> str:
+            return f"{count:,} of {counted(report.records, 'record')}"
+
+        report.warnings = list(findings.notes)
+        for reason, cause in _REASONS.items():
+            if counts[reason]:
+                first = self._first.get(reason) or "\n".join(findings.problems)
+                report.warnings.append(
+                    f"Dropped {share(counts[reason])} with {cause}. First: {first}"
+                )
+        if report.truncated:
+            report.warnings.append(
+                f"Cut {share(report.truncated)} to --seq-len {report.seq_len}, end token and all; "
+                f"the longest has {report.longest:,} tokens. First: {self._first['cut']}"
+            )
+        remarks = sorted(self._encoder.remarks.items())
+        report.warnings += [f"{share(count)} {remark}." for remark, count in remarks]
+        return report

@@ -1,0 +1,117 @@
+"""The turns of a conversation, in OpenAI's or ShareGPT's spelling, as chat templates take them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainer.data.fields import Fields, as_text
+from trainer.data.json_records import parse_json
+from trainer.settings.errors import BadRecordError
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+Message = dict[str, Any]
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] = field(default_factory=list)
+    untrained: set[int] = field(default_factory=set)  # answers that are only context
+
+    def extend(self, turns: object, where: str, *, trained: bool = True) -> None:
+        turns = _structure(turns, where)
+        if not isinstance(turns, list | None):
+            raise BadRecordError(f"the field {where!r} does not hold a list of turns.")
+        for index, turn in enumerate(turns or []):
+            try:
+                fields = Fields(turn)
+                self.messages.append(_message(fields))
+            except BadRecordError as error:
+                raise BadRecordError(f"{where}[{index}]: {error}") from None
+            if not trained or fields.get("weight") == 0:
+                self.untrained.add(len(self.messages) - 1)
+
+    def add(self, role: str, content: str) -> None:
+        self.messages.append({"role": role, "content": content})
+
+    def answers(self) -> list[int]:
+        """The turns to train. One that opens the conversation answers nothing."""
+        return [
+            index
+            for index, message in enumerate(self.messages)
+            if message["role"] == "assistant" and index > 0 and index not in self.untrained
+        ]
+
+    def has_an_empty_side(self) -> bool:
+        return not self.answers() or any(
+            message["role"] in ("user", "assistant")
+            and not (message["content"].strip() or message.get("tool_calls"))
+            for message in self.messages[: self.answers()[-1] + 1]
+        )
+
+
+def read_tools(value: object) -> list[Any]:
+    tools = _structure(value, "tools") or []
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRecordError("the field 'tools' does not hold a list of schemas.")
+    schemas = [tool.get("function") or tool for tool in tools]
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in schemas):
+        raise BadRecordError("a schema in the field 'tools' has no name.")
+    return [{"type": "function", "function": schema} for schema in schemas]
+
+
+def _message(turn: Fields) -> Message:
+    role_field, content_field = ("from", "value") if "from" in turn else ("role", "content")
+    spelt = as_text(turn.require(role_field), role_field).strip().lower()
+    if spelt not in _ROLES:
+        raise BadRecordError(f"the role {spelt!r} is none of: {', '.join(_ROLES)}.")
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    content = turn.get(content_field) if calls else turn.require(content_field)
+    if spelt == "function_call":
+        calls, content = content, None
+    message: Message = {"role": _ROLES[spelt], "content": _content(content, content_field)}
+    if calls := _structure(calls, "tool_calls"):
+        message["tool_calls"] = [
+            _call(each) for each in (calls if isinstance(calls, list) else [calls])
+        ]
+    for name in ("name", "tool_call_id", *_REASONING):
+        if text := as_text(turn.get(name), name):
+            message[name] = text
+    return message
+
+
+def _content(content: object, name: str) -> str:
+    if not isinstance(content, list):
+        return as_text(content, name)
+    texts = []
+    for part in content:
+        if isinstance(part, dict) and not isinstance(part.get("text"), str):
+            raise BadRecordError(f"{name!r} has a part of type {part.get('type')!r}, not text.")
+        texts.append(as_text(part["text"] if isinstance(part, dict) else part, name))
+    return "".join(texts)
+
+
+def _call(call: object) -> dict[str, Any]:
+    outer = Fields(call)
+    function = Fields(outer.get("function") or call)
+    # Templates write the arguments out as JSON, so text would be quoted twice.
+    arguments = _structure(function.get("arguments"), "arguments") or {}
+    name = as_text(function.require("name"), "name")
+    identity = {"id": outer.get("id")} if outer.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _structure(value: object, name: str) -> object:
+    """Tables, and some exports, hold lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except BadRecordError as error:
+        raise BadRecordError(f"the field {name!r} is {error}") from None

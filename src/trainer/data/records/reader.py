@@ -1,0 +1,82 @@
+"""The records of --data, one at a time, with the broken ones named or counted."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from trainer.data.fields import Fields
+from trainer.data.records.shapes import Record, Shape, find_shape, header_hints
+from trainer.data.rows import RECORD_SUFFIXES, read_rows
+from trainer.data.sources import Source, find_sources, total_size
+from trainer.runs.display import Display
+from trainer.settings.errors import BadRecordError, InputError
+from trainer.settings.records import RecordSettings
+
+DEMO = "builtin:lighthouse"  # model-written questions and answers
+_MOST_PROBLEMS_SHOWN = 3
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Findings:
+    """What reading met besides good records."""
+
+    shapes: list[str] = dataclasses.field(default_factory=list)
+    unused_fields: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    broken: int = 0
+    problems: list[str] = dataclasses.field(default_factory=list)  # of the first broken records
+
+
+def holds_records(name: str) -> bool:
+    """As opposed to text files."""
+    path = Path(name)
+    found = [Source(str(each)) for each in path.rglob("*")] if path.is_dir() else [Source(name)]
+    return name == DEMO or any(each.is_hub or each.suffix in RECORD_SUFFIXES for each in found)
+
+
+class RecordReader:
+    def __init__(self, name: str, settings: RecordSettings, display: Display) -> None:
+        self.name = name
+        self.settings = settings
+        self._display = display
+        path = str(Path(__file__).with_name("lighthouse.jsonl")) if name == DEMO else name
+        self.sources = find_sources([path], RECORD_SUFFIXES)
+
+    def fingerprint(self) -> list[object]:
+        """All that decides the records."""
+        chosen = [getattr(self.settings, name) for name in RecordSettings.declarations()]
+        return [*(source.fingerprint() for source in self.sources), *chosen]
+
+    def read(self, use: Callable[[Record], T], findings: Findings) -> Iterator[tuple[str, T]]:
+        """Yield where each record is, and what `use` makes of it. `use` may find it broken too."""
+        with self._display.working("Reading records", total_size(self.sources)) as advance:
+            for source in self.sources:
+                hints = header_hints(self.settings)
+                rows = read_rows(
+                    source, self.settings.encoding, advance, hints, findings.notes.append
+                )
+                shape: Shape | None = None
+                for where, row in rows:
+                    try:
+                        fields = Fields(row)
+                        shape = shape or self._shape_of(fields, findings)
+                        yield where, use(shape.read(fields))
+                    except BadRecordError as error:
+                        self._meet_broken(f"{where}: {error}", shape is not None, findings)
+
+    def _shape_of(self, fields: Fields, findings: Findings) -> Shape:
+        shape = find_shape(fields, self.settings)
+        findings.shapes = list(dict.fromkeys([*findings.shapes, shape.name]))
+        findings.unused_fields = list(dict.fromkeys(findings.unused_fields + shape.unused(fields)))
+        return shape
+
+    def _meet_broken(self, problem: str, others_may_be_good: bool, findings: Findings) -> None:
+        if not self.settings.skip_bad_records:
+            hint = "--skip-bad-records skips and counts such records." if others_may_be_good else ""
+            raise InputError(problem, hint) from None
+        findings.broken += 1
+        if len(findings.problems) < _MOST_PROBLEMS_SHOWN:
+            findings.problems.append(problem)

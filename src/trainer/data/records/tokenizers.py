@@ -1,0 +1,77 @@
+"""A base model's tokenizer and context, made ready for records."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.data.decoding import read_text
+from trainer.data.records.reader import Findings, RecordReader
+from trainer.data.records.shapes import Record
+from trainer.data.tokenizer import Tokenizer
+from trainer.data.vocabulary import character_tokenizer
+from trainer.models.source import ModelSource, context_length
+from trainer.settings.errors import InputError
+
+USUAL_SEQ_LEN = 512
+
+log = logging.getLogger(__name__)
+
+
+def for_records(source: ModelSource, readers: Sequence[RecordReader]) -> Tokenizer:
+    tokenizer = Tokenizer.of_model(source)
+    if tokenizer is None:
+        raise InputError(
+            f"{source.name} has no tokenizer.", "Put the tokenizer.json that belongs to it there."
+        )
+    if tokenizer.is_of_characters:
+        tokenizer = _with_all_characters(tokenizer, readers)
+    return tokenizer.with_end_and_pad()
+
+
+def with_instruct_format(tokenizer: Tokenizer) -> Tokenizer:
+    """The prompt, a newline, the response and the end token, saved as a chat template."""
+    start = tokenizer.backend.decode(tokenizer.start_ids, skip_special_tokens=False)
+    turns = (
+        "{% for message in messages %}{{ message['content'] }}"
+        "{{ eos_token if message['role'] == 'assistant' else '\\n' }}{% endfor %}"
+    )
+    return tokenizer.with_chat_template(start + turns)
+
+
+def with_template_file(tokenizer: Tokenizer, path: str | None) -> Tokenizer:
+    if path is None:
+        return tokenizer
+    if not Path(path).is_file():
+        raise InputError(f"--chat-template {path} is not a file.")
+    return tokenizer.with_chat_template("".join(read_text(Path(path), "utf-8")))
+
+
+def sequence_length(source: ModelSource, asked: int | None, usual: int = USUAL_SEQ_LEN) -> int:
+    limit = context_length(source.config)
+    if asked is None or asked <= limit:
+        return asked or min(usual, limit)
+    if not getattr(source.config.get_text_config(), "rope_parameters", None):
+        raise InputError(f"--seq-len {asked} is beyond the {limit} positions of {source.name}.")
+    log.warning("--seq-len %d is beyond the %d tokens that the model has seen.", asked, limit)
+    return asked
+
+
+def _with_all_characters(tokenizer: Tokenizer, readers: Sequence[RecordReader]) -> Tokenizer:
+    """A character model knows only those of its own text, and records nearly always have more."""
+
+    def text_of(record: Record) -> str:
+        return record if isinstance(record, str) else "".join(m["content"] for m in record.messages)
+
+    alphabet = {"\n"}
+    for reader in readers:
+        for _, text in reader.read(text_of, Findings()):
+            alphabet.update(text)
+    ids = tokenizer.backend.get_vocab(with_added_tokens=True)
+    new = sorted(alphabet - ids.keys())
+    if not new:
+        return tokenizer
+    log.info("Adding %d characters to the model's vocabulary: %r", len(new), "".join(new[:60]))
+    ids |= {character: tokenizer.size + index for index, character in enumerate(new)}
+    wider = character_tokenizer(ids, with_end_token=True)
+    template = tokenizer.chat_templates.get("default")
+    return wider.with_chat_template(template) if template else wider

@@ -1,0 +1,36 @@
+"""Fitting a loaded model to the tokenizer and the length that it is about to be tuned with."""
+
+from typing import Any, cast
+
+import torch
+from transformers import PreTrainedModel
+
+from trainer.models.generate import end_ids
+from trainer.models.source import context_length
+
+
+@torch.no_grad()
+def adapt(
+    model: PreTrainedModel, vocab_size: int, end_id: int | None, seq_len: int
+) -> PreTrainedModel:
+    # Weights may still be mapped from their file, whose alignment can change a kernel's rounding.
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+    known = len(model.get_input_embeddings().get_parameter("weight"))
+    if vocab_size > known:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        # The mean of the old rows disturbs the model least, and needs no random draw.
+        for module in (model.get_input_embeddings(), cast(Any, model).get_output_embeddings()):
+            rows = module.get_parameter("weight")
+            rows[known:] = rows[:known].mean(0)
+    if seq_len > context_length(model.config):
+        model.config.get_text_config().max_position_embeddings = seq_len
+
+    generation, ends = model.generation_config, end_ids(model)
+    if end_id is not None and end_id not in ends:  # or the result would not stop where it is taught
+        generation.eos_token_id = [*ends, end_id] if ends else end_id
+    if getattr(model.config, "eos_token_id", None) is None:
+        model.config.eos_token_id = end_id
+    if generation.pad_token_id is None:
+        generation.pad_token_id = end_id
+    return model

@@ -1,0 +1,44 @@
+"""Attention over rows laid end to end, one row at a time.
+
+transformers' own way is a dense mask over the whole pass, which costs the square of its length and
+rules out the fused kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+ROW_ATTENTION = "trainer_rows"
+
+
+def _attend_by_row(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    row_lengths: tuple[int, ...] | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if row_lengths is None or len(row_lengths) == 1:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    rows = zip(*(each.split(row_lengths, dim=2) for each in (query, key, value)), strict=True)
+    outputs = [sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in rows]
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(ROW_ATTENTION, _attend_by_row)
+
+
+def has_plain_attention(model: PreTrainedModel, longest_row: int) -> bool:
+    """Whether rows of this length get full causal attention, which a short trial cannot show."""
+    config = model.config.get_text_config()
+    spans = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
+    return (
+        model.config._attn_implementation in ("sdpa", ROW_ATTENTION)
+        and all(not span or span >= longest_row for span in spans)
+        and not getattr(config, "attn_logit_softcapping", None)
+    )

@@ -1,0 +1,143 @@
+"""The model that a name means: a folder, a run, a checkpoint or a name on the hub."""
+
+import json
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainer.host.files import sha256_file, sha256_json
+from trainer.models import hub
+from trainer.runs.checkpoints import MARKER
+from trainer.runs.folder import MANIFEST, RunFolder, find_checkpoint
+from trainer.runs.manifest import DamageError, Manifest, read_json
+from trainer.settings.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_USUAL_CONTEXT = 2048
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """For a hub model, only the small files are fetched until its weights are asked for."""
+
+    path: Path
+    manifest: Manifest | None = None  # of the run that it came from, if that is at hand
+    hub_name: str | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.hub_name or str(self.path)
+
+    @property
+    def revision(self) -> str | None:
+        return self.path.name if self.hub_name else None
+
+    @cached_property
+    def raw_config(self) -> dict[str, Any]:
+        """As it is in the file, without the wait for transformers."""
+        try:
+            return read_json(self.path / "config.json")
+        except DamageError as damage:
+            raise InputError(f"{self.name} is not a whole model: {damage}.") from None
+
+    @cached_property
+    def config(self) -> "PretrainedConfig":
+        from transformers import AutoConfig
+
+        if "quantization_config" in self.raw_config:
+            raise InputError(f"{self.name} is quantised.", "Give the model that it was made from.")
+        with hub.loading(f"the model {self.name}"):
+            config: PretrainedConfig = AutoConfig.from_pretrained(
+                self.path, trust_remote_code=self.trust_remote_code
+            )
+        return config
+
+    def weight_files(self) -> list[Path]:
+        names = [_WEIGHTS]
+        if (self.path / _INDEX).is_file() and not (self.path / _WEIGHTS).is_file():
+            with hub.loading(f"the model {self.name}"):
+                names = sorted(
+                    set(json.loads((self.path / _INDEX).read_bytes())["weight_map"].values())
+                )
+        if self.hub_name and not all((self.path / name).is_file() for name in names):
+            log.info("Downloading the weights of %s.", self.hub_name)
+            hub.download(self.hub_name, self.revision, names)
+        for name in names:
+            if not (self.path / name).is_file():
+                raise InputError(
+                    f"{self.name} has no {name}.",
+                    "Only safetensors weights are read; save_pretrained writes them.",
+                )
+        return [self.path / name for name in names]
+
+    def sha256(self) -> str:
+        return sha256_json(
+            [sha256_file(path) for path in (self.path / "config.json", *self.weight_files())]
+        )
+
+    def load(self, device: str = "cpu") -> "PreTrainedModel":
+        """In float32, whatever it was stored in: narrower weights would swallow small updates."""
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        self.weight_files()
+        with hub.loading(f"the model {self.name}"):
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                self.path,
+                config=self.config,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+            )
+        # transformers fills missing weights at random, and only warns.
+        if missing := sorted(loaded[1]["missing_keys"]):
+            raise InputError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}.")
+        model: PreTrainedModel = loaded[0]
+        torch.nn.Module.to(model, device)
+        return model
+
+
+def find_model(
+    name: str, revision: str | None = None, *, trust_remote_code: bool = False
+) -> ModelSource:
+    path = Path(name)
+    if path.is_dir():
+        return ModelSource(*_local_model(path), None, trust_remote_code)
+    # "runs/typo" looks like a name on the hub, but is far more likely a slip.
+    is_among_runs = "/" in name and any(path.parent.glob(f"*/{MANIFEST}"))
+    if path.exists() or is_among_runs or not hub.is_hub_name(name):
+        raise InputError(
+            f"{name} is not a folder.", "Give a run, a model folder or a name on the hub."
+        )
+    folder = hub.download(name, revision, _SMALL_FILES + ["*.py"] * trust_remote_code)
+    return ModelSource(folder, None, name, trust_remote_code)
+
+
+def context_length(config: "PretrainedConfig") -> int:
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or _USUAL_CONTEXT)
+
+
+def _local_model(path: Path) -> tuple[Path, Manifest | None]:
+    """A model folder or checkpoint itself, or a run's result, or else its newest checkpoint."""
+    run = RunFolder(path)
+    if (path / "config.json").is_file() and not (path / MARKER).exists():
+        is_in_run = path.resolve().name in (run.model.name, run.best.name)
+        return path, RunFolder(path.resolve().parent).read_manifest() if is_in_run else None
+    if (run.model / "config.json").is_file():
+        return run.model, run.read_manifest()
+    if not (run.occupied_names() or (path / MARKER).exists()):
+        raise InputError(f"{path} holds no model: it has neither config.json nor run.json.")
+    checkpoint = find_checkpoint(path)
+    if checkpoint.path != path:
+        log.info("The run has not finished: using %s.", checkpoint.path)
+    return checkpoint.path, checkpoint.manifest

@@ -1,0 +1,46 @@
+"""`trainer sample`: continue a text, answer a prompt, or hold a conversation."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from trainer.host.volumes import cache_folder
+from trainer.pipelines.inference import SavedModel
+from trainer.settings.errors import InputError
+from trainer.settings.tools import SampleSettings
+
+log = logging.getLogger(__name__)
+
+
+def sample(name: str, settings: SampleSettings, prompts: Iterable[str]) -> Iterator[dict[str, Any]]:
+    """A result for each prompt. To a model that answers, they are turns of one conversation."""
+    with cache_folder():
+        saved = SavedModel(name, settings)
+        tokenizer = saved.require_tokenizer()
+        answers = bool(tokenizer.chat_templates) and not (saved.is_of_plain_text or settings.raw)
+        if (settings.chat or settings.system) and not answers:
+            raise InputError(
+                f"--chat and --system need a model that answers, and {name} only continues text.",
+                "Teach it with `trainer instruct`.",
+            )
+        if answers and not (settings.prompt or settings.chat):
+            raise InputError(f"{name} answers prompts.", "Pass --prompt TEXT, or --chat.")
+        model = saved.load()
+        from trainer.engine.sampling import Writer
+        from trainer.models.generate import Sampling
+
+        chosen = {name: getattr(settings, name) for name in Sampling.__annotations__}
+        writer = Writer(model, tokenizer, Sampling(**chosen))
+        messages = [{"role": "system", "content": settings.system}] if settings.system else []
+        for prompt in prompts:
+            if answers:
+                messages.append({"role": "user", "content": prompt})
+                completion, has_ended = writer.answer(messages)
+                messages.append({"role": "assistant", "content": completion})
+                if not has_ended:
+                    log.warning("The answer was cut at --max-new-tokens.")
+            else:
+                with_start = not saved.is_of_plain_text
+                completion, has_ended = writer.continue_text(prompt, with_start=with_start)
+            text = completion if answers else prompt + completion
+            yield {"prompt": prompt, "completion": completion, "text": text, "ended": has_ended}

@@ -1,0 +1,122 @@
+"""What the pipelines that tune a model on records share."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from trainer.data.batch import Batch
+from trainer.data.records.chat import ChatFormat
+from trainer.data.records.examples import read_examples
+from trainer.data.records.reader import RecordReader
+from trainer.data.records.selection import usable
+from trainer.data.records.tokenizers import for_records, sequence_length
+from trainer.data.tokenizer import Tokenizer
+from trainer.engine.task import Context, Task
+from trainer.host.units import counted
+from trainer.models.footprint import config_footprint
+from trainer.models.source import ModelSource, find_model
+from trainer.settings.errors import InputError
+from trainer.settings.layers import Resolved
+from trainer.settings.records import TuneSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class TuningTask(Task):
+    settings: TuneSettings
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def with_format(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer with the chat template that lays out this pipeline's records."""
+
+    def __init__(self, resolved: Resolved[TuneSettings], context: Context) -> None:
+        self.settings = settings = resolved.settings
+        readers = [RecordReader(settings.data, settings, context.display)]
+        if settings.val_data:
+            whole = dataclasses.replace(settings, max_examples=0)
+            readers.append(RecordReader(settings.val_data, whole, context.display))
+        self._source = source = context.parent or self._find_base(context)
+        self.tokenizer = self.with_format(for_records(source, readers))
+        asked = None if resolved.sources["seq_len"] in ("default", "preset") else settings.seq_len
+        seq_len = self.longest_row = sequence_length(source, asked, settings.seq_len)
+
+        train, *val = [
+            usable(read_examples(reader, self.tokenizer, seq_len, context.cache), reader.name)
+            for reader in readers
+        ]
+        self._train, self._val = (train, val[0]) if val else train.split(settings.val_fraction)
+        self.steps_per_epoch = math.ceil(len(self._train) / settings.sequences_per_step)
+        self.steps = settings.max_steps or settings.epochs * self.steps_per_epoch
+        warmup = settings.warmup_steps
+        self.settings = dataclasses.replace(
+            settings,
+            seq_len=seq_len,
+            max_steps=self.steps,
+            warmup_steps=math.ceil(self.steps * settings.warmup_ratio)
+            if warmup is None
+            else warmup,
+            revision=settings.revision if context.parent else source.revision,
+        )
+
+        self.validation_key = self._val.sha256
+        self.evaluation_tokens = self._val.tokens
+        self.inputs = {
+            "data": self._train.sha256,
+            "val_data": self.validation_key if len(self._val) else None,
+            "tokenizer": self.tokenizer.vocabulary_sha256,
+            **self._model_inputs(context),
+        }
+        self.footprint = config_footprint(source, seq_len)
+        self.vocab_size = max(source.config.get_text_config().vocab_size, self.tokenizer.size)
+        report = train.examples.report
+        unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
+        self.summary = {
+            "model": f"{source.name}: {self.footprint.parameters:,} parameters",
+            "records": f"{report.kept:,} of {report.records:,} kept, as {report.shape}{unused}",
+            "data": f"{len(self._train):,} to train and {len(self._val):,} to validate; loss on "
+            f"{report.trained_tokens:,} of {report.tokens:,} tokens",
+            "length": f"{counted(self.steps, 'step')} of {settings.sequences_per_step} records, "
+            f"{self.steps / self.steps_per_epoch:.3g} passes over them",
+        }
+
+    def build_model(self) -> "PreTrainedModel":
+        from trainer.models.adapt import adapt
+
+        end = self.tokenizer.end_id
+        if self.tokenizer.chat_templates:
+            end = self.tokenizer.backend.token_to_id(ChatFormat(self.tokenizer).end_token)
+        return adapt(self._source.load(), self.tokenizer.size, end, self.settings.seq_len)
+
+    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+        chosen = self._train.of_step(step, self.settings.sequences_per_step, self.settings.seed)
+        return chosen.batches(tokens_per_pass)
+
+    def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
+        return {"val_loss": self._val.batches(tokens_per_pass)} if len(self._val) else {}
+
+    def _find_base(self, context: Context) -> ModelSource:
+        settings, before = self.settings, context.settings_before
+        # A run stays with the commit that it started from, wherever the branch has moved since.
+        pinned = before["revision"] if before.get("model") == settings.model else None
+        source = find_model(
+            settings.model,
+            settings.revision or pinned,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        if not source.hub_name and source.path.resolve().is_relative_to(settings.out_folder):
+            raise InputError(
+                f"--model {settings.model} lies in --out, where this run would replace it.",
+                "Choose another --out.",
+            )
+        return source
+
+    def _model_inputs(self, context: Context) -> dict[str, Any]:
+        if context.parent and context.parent.manifest:
+            return {name: context.parent.manifest.inputs[name] for name in ("model", "revision")}
+        if self.settings.dry_run or self.settings.eval_only:
+            return {}
+        return {"model": self._source.sha256(), "revision": self._source.revision}

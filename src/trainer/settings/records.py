@@ -1,0 +1,140 @@
+"""The settings of the pipelines that tune a model on records, and of `trainer inspect`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from trainer.settings import values as v
+from trainer.settings.declare import Derived, Kind, Settings, setting
+from trainer.settings.text import ReadSettings
+from trainer.settings.training import TrainSettings, volume
+
+SFT_MODEL = "Qwen/Qwen3-0.6B"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubSettings(Settings):
+    GROUP = "Model"
+
+    revision: str | None = setting(
+        None, v.text("REF"), Kind.INPUT, "The branch, tag or commit of a model on the hub."
+    )
+    trust_remote_code: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Run Python code that comes with the model."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseModelSettings(HubSettings):
+    GROUP = "Model"
+
+    model: str = setting(
+        SFT_MODEL, v.PATH, Kind.INPUT, "A transformers folder, a run, or a name on the hub."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateSettings(Settings):
+    GROUP = "Model"
+
+    chat_template: str | None = setting(
+        None, v.PATH, Kind.INPUT, "A Jinja file to use, and save, instead of the model's template."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordSettings(ReadSettings):
+    GROUP = "Reading files"
+
+    prompt_field: str | None = setting(
+        None, v.FIELD, Kind.INPUT, "The prompt's field: a name, or a column number from 1."
+    )
+    response_field: str | None = setting(
+        None, v.FIELD, Kind.INPUT, "The answer's field: a name, or a column number from 1."
+    )
+    header: str = setting(
+        "auto", v.choice("auto", "yes", "no"), Kind.INPUT, "Whether a table names its columns."
+    )
+    skip_bad_records: bool = setting(
+        False, v.SWITCH, Kind.INPUT, "Skip and count broken records instead of stopping."
+    )
+    train_on: str = setting(
+        "answers",
+        v.choice("answers", "all"),
+        Kind.RECIPE,
+        "Where the loss falls: on answers and their end token, or on every token.",
+    )
+    max_examples: int = setting(
+        0, v.integer(0), Kind.RECIPE, "Use only the first N usable records; 0 is all."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochSettings(Settings):
+    GROUP = "Length and batches"
+
+    epochs: int = setting(
+        3, v.integer(), Kind.RECIPE, "Passes over the records, unless --max-steps is set."
+    )
+    warmup_ratio: float = setting(
+        0.03, v.number(below=1), Kind.RECIPE, "The share of steps, unless --warmup-steps is set."
+    )
+    val_fraction: float | None = setting(
+        None,
+        v.or_auto(v.number(below=1)),
+        Kind.INPUT,
+        "The share of records held out; 0 for none. By default 5%, and at most 200.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneSettings(EpochSettings, RecordSettings, BaseModelSettings, TrainSettings):
+    SHAPE = ("model", "revision")
+    SETTLED_BY_INPUTS = ("max_steps", "warmup_steps", "seq_len")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftSettings(TemplateSettings, TuneSettings):
+    DEFAULTS: ClassVar[Mapping[str, object]] = {
+        "out": volume("/output", "runs/sft"),
+        "grad_accum": 16,
+        "learning_rate": 5e-6,
+        "min_lr": 0.0,
+        "weight_decay": 0.0,
+        "beta2": 0.999,
+        "gradient_checkpointing": True,
+        "log_interval": 10,
+        "eval_interval": 200,
+        "save_interval": 200,
+        "keep_checkpoints": 2,
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstructSettings(TuneSettings):
+    DEFAULTS: ClassVar[Mapping[str, object]] = {
+        "out": volume("/output", "runs/instruct"),
+        "preset": "quick",
+        "model": "openai-community/gpt2",
+        "batch_size": 2,
+        "grad_accum": 4,
+        "learning_rate": 1e-4,
+        "min_lr": Derived(lambda s: min(1e-6, s["learning_rate"]), "1e-6"),
+        "warmup_ratio": 0.0,
+        "weight_decay": 0.01,
+        "beta2": 0.999,
+        "log_interval": 10,
+        "eval_interval": 100,
+        "save_interval": 100,
+        "save_each_epoch": True,
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(RecordSettings, TemplateSettings, BaseModelSettings):
+    seq_len: int | None = setting(
+        None, v.integer(), Kind.FREE, "Tokens in a sequence; by default 512, or the model's limit."
+    )
+    examples: int = setting(3, v.integer(0), Kind.FREE, "How many examples to show.")
+    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")

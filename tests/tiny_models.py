@@ -1,0 +1,76 @@
+"""Tiny real chat models."""
+
+import importlib.util
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from helpers import prose
+
+# Written for these tests. It shows tools, and marks answers so that TRL can find them too.
+TEMPLATE = (
+    "{{ bos_token }}{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}"
+    "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>"]
+
+
+def published_templates():
+    """The models' own templates, of which TRL ships copies."""
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    return {
+        path.stem: path for path in sorted(folder.glob("*.jinja")) if "training" not in path.stem
+    }
+
+
+def chat_tokenizer(template=TEMPLATE, special=()):
+    """It adds a BOS as the template does, and its pad is its EOS: both are known traps."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=320 + len(special),
+        special_tokens=list(dict.fromkeys([*SPECIAL, *special])),
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([prose(500), "user assistant system\n\n\n\n" * 20], trainer)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def tiny_model(family="llama", **changes):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    if family != "gpt2":
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+    tokens = {"vocab_size": 320, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
+    options = {
+        **sizes,
+        **tokens,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.1,
+        **changes,
+    }
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **options)
+    )
+
+
+def save_chat_model(folder, family="llama", template=TEMPLATE, dtype=torch.float32, **changes):
+    tiny_model(family, **changes).to(dtype).save_pretrained(folder)
+    chat_tokenizer(template).save_pretrained(folder)
+    return folder
