@@ -2,12 +2,13 @@
 
 import http.server
 import os
+import re
 import subprocess
 import threading
 
 import numpy as np
 import pytest
-from helpers import command, manifest
+from helpers import command, lines, manifest, turns
 from transformers import AutoTokenizer
 
 
@@ -41,9 +42,10 @@ def hub():
         ("a/b", "1", 1, "unreachable"),
     ],
 )
-def test_a_tokenizer_that_cannot_be_had_says_why(hub, text, out, name, offline, status, message):
+@pytest.mark.parametrize("start", ["prepare {} --tokenizer", "sft --data {} --model"])
+def test_a_name_that_cannot_be_had_says_why(start, hub, text, out, name, offline, status, message):
     ran = subprocess.run(
-        command("prepare", text, "--out", out, "--tokenizer", name),
+        command(*(word.format(text) for word in start.split()), name, "--out", out),
         env=os.environ
         | {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": offline, "HF_HOME": str(out) + "-hf"},
         capture_output=True,
@@ -69,3 +71,23 @@ def test_a_hub_tokenizer_stands_in_for_a_missing_meta_file(gpt, text, tmp_path, 
     assert manifest(out)["inputs"]["vocab_size"] == 50_257
     saved = AutoTokenizer.from_pretrained(out / "model")
     assert saved("It's 1234  o'clock")["input_ids"] == reference("It's 1234  o'clock")["input_ids"]
+
+
+def test_a_hub_model_is_recorded_by_commit_and_its_format_is_kept(trainer, records, out):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        reference = AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"needs the hub, for {name}")
+    planned = trainer(
+        "sft", "--model", name, "--data", records, "--out", out, "--dry-run", "--json"
+    )
+    assert re.fullmatch("[0-9a-f]{40}", planned.json["settings"]["revision"])
+    first = lines(records)[0]
+    chat = turns(("user", first["question"]), ("assistant", first["answer"]))
+    (spans,) = trainer("inspect", records, "--model", name, "--json", "--examples", 1).json[
+        "examples"
+    ]
+    assert "".join(span["text"] for span in spans) + "\n" == reference.apply_chat_template(
+        chat, tokenize=False
+    )

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 import subprocess
 import uuid
 
 import pytest
-from helpers import ROOT, TINY, flags, logged_steps, manifest, outcome, public, wait_for
+from helpers import ROOT, TINY, TUNE, flags, logged_steps, manifest, outcome, public, wait_for
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import __version__
@@ -67,6 +68,18 @@ def test_locked_down_and_set_by_variables_it_trains_on_the_books(engine, out):
     assert "finished already" in engine.run([*engine.locked_down, *mounts, *variables])
     read_only = [*engine.locked_down, "-v", f"{out}:/output:ro"]
     assert engine.run(read_only, "sample", "/output", "--prompt", "It was").startswith("It was")
+
+
+@pytest.mark.parametrize("pipeline", ["sft", "instruct"])
+def test_locked_down_it_tunes_a_mounted_model(engine, chat_model, records, out, tmp_path, pipeline):
+    model = shutil.copytree(chat_model, tmp_path / "model")
+    for path in (model, *model.iterdir()):
+        path.chmod(0o755)
+    mounts = ["-v", f"{records}:/data/rows.jsonl:ro", "-v", f"{model}:/model:ro", *volume(out)]
+    engine.run([*engine.locked_down, *mounts], pipeline, *flags(**TUNE, model="/model"))
+    result = manifest(out)["result"]
+    assert result["val_loss"] < result["initial_val_loss"]
+    assert AutoTokenizer.from_pretrained(out / "model").chat_template
 
 
 def test_the_demo_needs_no_mounts_and_follows_the_containers_limits(engine):

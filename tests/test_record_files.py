@@ -175,6 +175,9 @@ SAVED = {
     "sep-line.csv": table(delimiter=";", before="sep=;\r\n").encode(),
     "unicode-text.txt": table(delimiter="\t").encode("utf-16"),
     "tabs.tsv": table(delimiter="\t", lineterminator="\n").encode(),
+    "typed.csv": "".join(
+        f'"{q}", "{a.replace(chr(34), chr(34) * 2)}"\n' for q, a in [("question", "answer"), *PAIRS]
+    ).encode(),
     "header-case.csv": table((" Question", "ANSWER ")).encode(),
     "title.csv": table(before="Our questions, 2024,\r\n,,\r\n\r\n").encode(),
     "blank-rows.csv": (table().replace("42\r\n", "42\r\n\r\n,\r\n") + ",,,\r\n").encode(),
@@ -229,9 +232,7 @@ def test_a_tsv_that_does_not_quote_keeps_its_quotes(inspect):
     ]
 
 
-CELL = st.text(st.sampled_from('ab ,;|\t"\né'), min_size=1).filter(
-    lambda text: text.strip() == text
-)
+CELL = st.text(st.sampled_from('ab ,;|\t"\né'), min_size=1).filter(str.strip)
 
 
 @given(st.lists(st.tuples(CELL, CELL), min_size=1), st.sampled_from(",;\t|"), st.integers(1, 30))

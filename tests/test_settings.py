@@ -174,7 +174,18 @@ def test_with_no_arguments_the_variable_picks_the_pipeline(trainer, data, out, m
 
 @pytest.mark.parametrize(
     "args",
-    ["--help", "gpt --help", "prepare -h", "sample -h", "eval -h", "presets", "gpt --n-head 7"],
+    [
+        "--help",
+        "gpt --help",
+        "prepare -h",
+        "sample -h",
+        "eval -h",
+        "sft -h",
+        "instruct -h",
+        "inspect -h",
+        "presets",
+        "gpt --n-head 7",
+    ],
 )
 def test_help_and_bad_settings_import_nothing_heavy(args):
     ran = subprocess.run(

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from helpers import (
     TINY,
+    TUNE,
     checkpoint_steps,
     command,
     flags,
@@ -21,6 +22,7 @@ from helpers import (
     spawn,
     wait_for,
 )
+from tiny_models import save_chat_model
 
 
 @pytest.fixture
@@ -77,6 +79,24 @@ def test_stopped_killed_and_rerun_it_ends_as_if_left_alone(start, out, tmp_path)
     stop(process, signal.SIGINT)
 
     assert start(**settings).wait() == 0
+    assert outcome(out) == outcome(tmp_path / "straight")
+
+
+@pytest.mark.parametrize("pipeline", ["sft", "instruct"])
+def test_a_tuning_run_that_is_stopped_and_killed_ends_as_if_left_alone(
+    tune, records, out, tmp_path, pipeline
+):
+    model = save_chat_model(tmp_path / "with-dropout", "gpt2")
+    settings = {"model": model, "data": records, "epochs": 15, "keep_checkpoints": 0}
+    tune(pipeline=pipeline, out=tmp_path / "straight", **settings)
+    args = (pipeline, *flags(**TUNE | settings, out=out))
+    with spawn(*args) as process:
+        wait_for(lambda: logged_steps(out) >= 8, process)
+        stop(process)
+    with spawn(*args) as process:
+        wait_for(lambda: logged_steps(out) >= 30, process)
+        kill_during_a_save(process, out)
+    tune(pipeline=pipeline, **settings)
     assert outcome(out) == outcome(tmp_path / "straight")
 
 

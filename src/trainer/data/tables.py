@@ -46,15 +46,19 @@ def read_table(
     if layout is None:
         return
     names = _column_names(layout)
-    for line, cells in _rows(itertools.chain(opening, lines), layout.delimiter):
-        if line < layout.first_line or cells == layout.header:  # joined files repeat the header
-            if line < layout.first_line and isinstance(cells, list):
-                note(f"{name}: line {line} is taken as a title, and passed over.")
+    # Spaces after a delimiter are part of a cell, unless the file was typed as "a, b, c".
+    first, delimiter = opening[layout.first_line - 1], layout.delimiter
+    is_spaced = first.count(delimiter) == first.count(delimiter + " ")
+    for line, cells in _rows(itertools.chain(opening, lines), delimiter, is_spaced=is_spaced):
+        if line < layout.first_line:
+            note(f"{name}: line {line} is taken as a title, and passed over.")
         elif isinstance(cells, BadRecordError):
             yield line, cells
+        elif layout.header and [cell.lstrip(" ") for cell in cells] == layout.header:
+            continue  # joined files repeat it
         elif _width(cells) > layout.width:
             problem = f"{_width(cells)} cells, where the table has {layout.width} columns."
-            yield line, BadRecordError(problem, f"Put a cell with {layout.delimiter!r} in quotes.")
+            yield line, BadRecordError(problem, f"Put a cell with {delimiter!r} in quotes.")
         else:
             yield line, dict(zip(names, cells, strict=False))
 
@@ -62,11 +66,14 @@ def read_table(
 def _find_layout(
     opening: list[str], usual: str, hints: HeaderHints, note: Callable[[str], None]
 ) -> _Layout | None:
-    samples = {
-        delimiter: [row for row in _rows(iter(opening), delimiter) if isinstance(row[1], list)]
+    parsed = {
+        delimiter: [
+            (line, row)
+            for line, row in _rows(iter(opening), delimiter, is_spaced=True)
+            if isinstance(row, list)
+        ]
         for delimiter in sorted(_DELIMITERS, key=lambda each: each != usual)
     }
-    parsed: dict[str, list[tuple[int, Cells]]] = samples  # type: ignore[assignment]
     if hints.mode != "no":
         for delimiter, rows in parsed.items():
             for line, cells in rows[:_ROWS_ABOVE_A_HEADER]:
@@ -82,8 +89,8 @@ def _find_layout(
     rows = parsed[delimiter]
     if not rows:
         return None
-    # A title fills one cell at most.
-    first = next((i for i, row in enumerate(rows) if sum(map(bool, row[1])) > 1), 0)
+    # A title fills only the first cell.
+    first = next((index for index, (_, cells) in enumerate(rows) if _width(cells) > 1), 0)
     (line, cells), below = rows[first], [cells for _, cells in rows[first + 1 :]]
     if _is_header(line, cells, below, hints, note):
         return _Layout(delimiter, line, cells, _width(cells))
@@ -127,7 +134,9 @@ def _width(cells: Cells) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, Cells | BadRecordError]]:
+def _rows(
+    lines: Iterator[str], delimiter: str, *, is_spaced: bool
+) -> Iterator[tuple[int, Cells | BadRecordError]]:
     """The rows that are not blank. After a broken one, reading goes on at its second line."""
     ahead: deque[str] = deque()
     used = 0
@@ -152,7 +161,7 @@ def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, Cells | B
         row: Cells | BadRecordError | None
         try:
             reader = csv.reader(
-                record_lines(), delimiter=delimiter, strict=True, skipinitialspace=True
+                record_lines(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
             )
             row = next(reader, None)
         except csv.Error as error:
