@@ -59,13 +59,15 @@ def test_the_rate_moves_every_group_and_a_multiplier_only_its_own(arch):
         settings = settings_of(arch=arch, weight_decay=0, **flags)
         model = build_model(settings, 8, 20, None, seed=0)
         before = copy.deepcopy(model.state_dict())
+        optimizer = Optimizer(model, settings, torch.float32)
         give_gradients(0, model.parameters())
-        Optimizer(model, settings, torch.float32).step(rate, lambda: None)
+        optimizer.step(rate, lambda: None)
         return {
             name: (w.detach() - before[name]).norm().item() for name, w in model.named_parameters()
         }
 
     base = moves(0.01)
+    assert min(base.values()) > 0
     assert moves(0.02) == pytest.approx({name: 2 * size for name, size in base.items()}, rel=1e-3)
     changed = {
         name for name, size in moves(0.01, muon_lr_multiplier=1).items() if size != base[name]

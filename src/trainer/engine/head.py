@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -34,13 +33,24 @@ class Head:
         return self._adjust(self._linear(hidden))
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        weight, is_training = self._linear.weight, torch.is_grad_enabled()
         apply: Callable[..., Tensor] = _ChunkedLoss.apply
-        return apply(hidden, weight, targets, self._adjust, dtype, is_training)
+        return apply(hidden, self._linear.weight, targets, self, dtype, torch.is_grad_enabled())
 
-    def _adjust(self, logits: Tensor) -> Tensor:
-        logits = logits if self._scale == 1 else logits * self._scale
-        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+    def loss_and_gradient(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient takes the place of `products`; autograd would hold four such tensors."""
+        logits = self._adjust(products)
+        slope = (1 - (logits / self._cap) ** 2) * self._scale if self._cap else self._scale
+        logits -= logits.amax(1, keepdim=True)
+        rows = torch.arange(len(targets), device=targets.device)
+        chosen = logits[rows, targets]
+        sums = logits.exp_().sum(1)
+        gradient = logits.div_(sums[:, None])
+        gradient[rows, targets] -= 1
+        return (sums.log() - chosen).sum(), gradient.mul_(slope)
+
+    def _adjust(self, products: Tensor) -> Tensor:
+        logits = products if self._scale == 1 else products.mul_(self._scale)
+        return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -50,32 +60,25 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         targets: Tensor,
-        adjust: Callable[[Tensor], Tensor],
+        head: Head,
         dtype: torch.dtype,
         is_training: bool,
     ) -> Tensor:
         matrix = weight.to(dtype)
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_gradient, weight_gradient = torch.empty_like(hidden), None
+        hidden_gradient = torch.empty_like(hidden)
+        weight_gradient = torch.zeros_like(weight) if is_training and weight.requires_grad else None
         rows = max(1, LOGITS_PER_CHUNK // len(weight))
         for first in range(0, len(hidden), rows):
             chunk = slice(first, first + rows)
             inputs = hidden[chunk].to(dtype)
-            logits = (inputs @ matrix.T).requires_grad_(is_training)
-            with torch.set_grad_enabled(is_training):
-                loss = F.cross_entropy(adjust(logits.float()), targets[chunk], reduction="sum")
+            loss, gradient = head.loss_and_gradient((inputs @ matrix.T).float(), targets[chunk])
             total += loss
-            if not is_training:
-                continue
-            (gradient,) = torch.autograd.grad(loss, logits)
-            hidden_gradient[chunk] = gradient @ matrix
-            if ctx.needs_input_grad[1]:
-                if weight_gradient is None:
-                    weight_gradient = (gradient.T @ inputs).to(weight.dtype)
-                elif dtype == weight.dtype:
-                    weight_gradient.addmm_(gradient.T, inputs)
-                else:
-                    weight_gradient += gradient.T @ inputs
+            if is_training:
+                gradient = gradient.to(dtype)
+                hidden_gradient[chunk] = gradient @ matrix
+            if weight_gradient is not None:
+                _add_product(weight_gradient, gradient.T, inputs)
         ctx.gradients = hidden_gradient, weight_gradient
         return total
 
@@ -84,3 +87,12 @@ class _ChunkedLoss(torch.autograd.Function):
         gradients, ctx.gradients = ctx.gradients, None
         scaled = [None if each is None else each.mul_(outer[0]) for each in gradients]
         return *scaled, None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # In slices, since the product and its widened copy would each be as large as the head.
+    for part, rows in zip(total.chunk(8), left.chunk(8), strict=True):
+        part.add_(rows @ right)

@@ -69,8 +69,7 @@ class Learner:
             if is_finite:
                 self._optimizer.step(rate, self._check_stop)
         finally:
-            for weight in self._optimizer.weights.values():
-                weight.grad = None
+            torch._foreach_zero_(self._optimizer.gradients)
         after = dataclasses.replace(
             before,
             step=step,
@@ -126,9 +125,7 @@ class Learner:
 
     def _clip_gradients(self, scale: float) -> float:
         """Undo the loss scale and clip. Returns the norm before clipping."""
-        gradients = [
-            each.grad for each in self._optimizer.weights.values() if each.grad is not None
-        ]
+        gradients = self._optimizer.gradients
         norm = nn.utils.get_total_norm(gradients, foreach=True).item() / scale
         limit = self._task.settings.grad_clip
         factor = (limit / norm if 0 < limit < norm else 1.0) / scale

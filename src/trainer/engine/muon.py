@@ -77,4 +77,5 @@ def _wide(matrix: Tensor) -> Tensor:
 
 
 def _gradient(weight: Tensor) -> Tensor:
-    return torch.zeros_like(weight) if weight.grad is None else weight.grad
+    assert weight.grad is not None
+    return weight.grad

@@ -16,6 +16,10 @@ class Optimizer:
         self, model: PreTrainedModel, settings: OptimizerSettings, dtype: torch.dtype
     ) -> None:
         self.weights = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        # Made once: gradients that come and go between activations fragment the heap.
+        self.gradients = [torch.zeros_like(weight) for weight in self.weights.values()]
+        for weight, gradient in zip(self.weights.values(), self.gradients, strict=True):
+            weight.grad = gradient
         hidden = _hidden_matrices(model) if settings.optimizer == "muon" else {}
         # float16 has too little range for Newton-Schulz.
         muon_dtype = dtype if dtype == torch.bfloat16 else torch.float32

@@ -15,7 +15,8 @@ def adapt(
 ) -> PreTrainedModel:
     # Weights may still be mapped from their file, whose alignment can change a kernel's rounding.
     for weight in model.parameters():
-        weight.data = weight.data.clone()
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     known = len(model.get_input_embeddings().get_parameter("weight"))
     if vocab_size > known:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
