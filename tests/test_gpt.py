@@ -231,6 +231,8 @@ MISTAKES = {
     "not valid JSON": ({}, lambda data: foreign_meta(data, b"{")),
     "has format 2": ({}, lambda data: foreign_meta(data, b'{"format": 2}')),
     "plain data": ({}, lambda data: foreign_meta(data, pickle.dumps(RunsCode()), "meta.pkl")),
+    "char, bytes, bpe:N": ({"tokenizer": "chars"}, None),
+    "UTF-8 text": ({"sample_prompt": "\udce9"}, None),
     "another tokenizer": ({"tokenizer": "bytes"}, None),
 }
 
@@ -273,9 +275,29 @@ def test_json_logs_are_json_on_both_streams(gpt, monkeypatch):
     assert events == ["warning", "start", "step", "step", "finish", "sample"]
 
 
-def test_eval_only_repeats_the_last_evaluation_and_changes_nothing(gpt, out):
+def test_eval_only_repeats_the_last_evaluation_and_changes_nothing(trainer, gpt, out):
     gpt()
     before, last = contents(out), lines(out / "metrics.jsonl")[-1]
-    scores = gpt("--eval_only", "--json", n_embd=None, n_head=None).json
+    scores = trainer("gpt", "--out", out, "--eval_only", "--json").json
     assert (scores["val_loss"], scores["train_loss"]) == (last["val_loss"], last["train_loss"])
     assert contents(out) == before
+
+
+def test_a_validation_file_in_the_data_folder_is_not_trained_on(gpt, trainer, text, out, tmp_path):
+    folder = tmp_path / "texts"
+    folder.mkdir()
+    shutil.copy(text, folder / "train.txt")
+    (folder / "val.txt").write_text("the cat sat. " * 10)
+    shown = gpt(data=folder, val_data=folder / "val.txt", tokenizer="char").out
+    assert f"{len(text.read_text(encoding='utf-8')):,} training and 130 validation" in shown
+    assert trainer("eval", out, "--json").json["tokens"] == 129
+    assert "nothing is left" in gpt(data=text, val_data=text, overwrite=True, status=2).err
+
+
+def test_what_prepared_tokens_override_is_pointed_out(gpt, data):
+    (data / "more.txt").write_text("new text")
+    os.utime(data / "train.bin", (0, 0))
+    shown = gpt("--dry-run", val_fraction=0.3, tokenizer="bpe:500").err
+    assert all(
+        part in shown for part in ("more.txt is newer", "already split", "already tokenised")
+    )

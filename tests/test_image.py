@@ -129,6 +129,15 @@ def test_wrong_volumes_get_the_option_to_add(engine, out):
     assert "--user " in engine.run(["-v", f"{out}:/output"], *demo, status=2)
 
 
+def test_two_users_can_share_a_cache(engine, text, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache").chmod(0o777)
+    mounts = ["-v", f"{tmp_path / 'cache'}:/cache", "-v", f"{text}:/data/text.txt:ro"]
+    for user, tokenizer in ((12345, "char"), (12346, "bytes")):
+        engine.run([*mounts, "--user", user], "gpt", *flags(**TINY, tokenizer=tokenizer))
+    assert len(list(tmp_path.glob("cache/**/train.bin"))) == 2
+
+
 def test_a_full_disk_is_a_plain_failure(engine):
     options = ["--tmpfs", "/output:size=3m,mode=1777"]
     output = engine.run(options, "gpt", "--preset", "demo", "--max-steps", 2, status=1)

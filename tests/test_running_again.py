@@ -86,10 +86,13 @@ def test_a_finished_run_does_nothing_even_moved_with_its_data(gpt, data, out, tm
     assert contents(tmp_path / "moved") == before
 
 
-def test_a_finished_run_whose_model_is_gone_writes_it_again(gpt, out):
+@pytest.mark.parametrize(
+    "spoil", [shutil.rmtree, lambda model: flip_a_byte(model / "model.safetensors")]
+)
+def test_a_finished_run_whose_model_is_gone_or_damaged_writes_it_again(gpt, out, spoil):
     gpt()
     before = outcome(out)
-    shutil.rmtree(out / "model")
+    spoil(out / "model")
     gpt()
     assert outcome(out) == before
 
@@ -169,6 +172,7 @@ def test_a_newer_format_is_refused(gpt, stopped, out):
 def test_overwrite_deletes_only_what_a_run_wrote(gpt, out, tmp_path):
     gpt(max_steps=20)
     mine = ["notes.txt", "checkpoints/notes.md", "model/mine.gguf", "best/card.md"]
+    mine += ["checkpoints/step-00000020/mine.gguf"]
     for name in mine:
         (out / name).write_text("mine")
     gpt(overwrite=True)
@@ -218,8 +222,10 @@ def test_resume_path_is_applied_once_and_not_needed_again(gpt, out, tmp_path, st
     gpt(stop=stop_at_check(counter.checks // 2), status=75, **settings)
     assert "started from" in gpt(status=2).err
     assert "did not start from" in gpt(resume=tmp_path / "straight", status=2).err
-    shutil.rmtree(parent)
+    shutil.rmtree(parent / "checkpoints")
     gpt(**settings)
+    shutil.rmtree(parent)
+    assert "finished already" in gpt(**settings).err
     assert outcome(out) == outcome(tmp_path / "straight")
 
 
@@ -277,3 +283,48 @@ def test_an_unsafe_volume_is_refused_before_step_1(gpt, out, monkeypatch, module
     monkeypatch.setattr(module, call, failing(errno.ENOSYS))
     assert message in gpt(status=2).err
     assert not (out / "metrics.jsonl").exists()
+
+
+def test_going_back_a_step_keeps_what_came_after_and_says_what_changes(gpt, out):
+    gpt(always_save_checkpoint=True)
+    last, best = contents(out / "checkpoints/step-00000012"), contents(out / "best")
+    shown = gpt("--reset-step", resume=out, learning_rate=1e30, status=1).err
+    assert "learning_rate: 0.003 there, 1e+30 now" in shown
+    assert "learning_rate" in lines(out / "events.jsonl")[-2]["reason"]
+    assert [contents(path) for path in out.glob("kept/*/checkpoints/step-00000012")] == [last]
+    assert [contents(path) for path in out.glob("kept/*/best")] == [best]
+
+
+def test_a_best_that_was_scored_on_other_batches_is_kept(gpt, stopped, out):
+    best = contents(out / "best")
+    gpt(eval_iters=1)
+    assert contents(out / "kept/1/best") == best
+
+
+def test_a_resume_spares_files_put_where_the_model_will_go(gpt, stopped, out):
+    (out / "model").mkdir()
+    (out / "model/notes.txt").write_text("mine")
+    gpt()
+    assert (out / "kept/1/model/notes.txt").read_text() == "mine"
+
+
+def test_an_extended_run_still_refuses_another_shape_or_tokenizer(gpt, text, out):
+    gpt(data=text, max_steps=4)
+    gpt(data=text, resume=out)
+    assert "n_layer: 2 there, 3 now" in gpt(data=text, n_layer=3, status=2).err
+    assert "tokenizer" in gpt(data=text, tokenizer="bytes", status=2).err
+    assert "finished already" in gpt(data=text).err
+
+
+def test_a_model_with_no_tokenizer_is_not_given_a_new_one(gpt, data, text, tmp_path):
+    for path in data.glob("tokenizer*"):
+        path.unlink()
+    gpt(out=tmp_path / "parent")
+    refusal = gpt(resume=tmp_path / "parent", data=text, tokenizer="char", max_steps=14, status=2)
+    assert "has no tokenizer" in refusal.err
+
+
+def test_another_processor_is_logged_as_a_change(gpt, stopped, out, monkeypatch):
+    monkeypatch.setattr("trainer.host.environment.cpu_name", lambda: "Another CPU")
+    assert "to Another CPU" in gpt().err
+    assert [each["cpu"] == "Another CPU" for each in manifest(out)["arithmetic"]] == [False, True]

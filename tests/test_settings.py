@@ -202,3 +202,20 @@ def test_help_and_bad_settings_import_nothing_heavy(args):
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == reference.render(), "run ./just reference"
+
+
+def test_a_tool_tolerates_the_pipelines_config_and_variables(trainer, text, out, monkeypatch):
+    out.with_name("c.yaml").write_text("max_steps: 5\ntokenizer: bytes\n")
+    monkeypatch.setenv("TRAINER_CONFIG", str(out.with_name("c.yaml")))
+    monkeypatch.setenv("TRAINER_EPOCHS", "2")
+    result = trainer("prepare", text, "--out", out, "--json")
+    assert (result.json["vocab_size"], result.err) == (257, "")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_result_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full:
+        assert (
+            subprocess.run([sys.executable, "-m", "trainer", "presets"], stdout=full).returncode
+            == 1
+        )

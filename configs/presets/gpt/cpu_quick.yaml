@@ -4,7 +4,7 @@ tokenizer: char
 n_layer: 1
 n_head: 4
 n_embd: 64
-mlp_width: 256
+mlp_ratio: 4
 seq_len: 64
 batch_size: 24
 grad_accum: 1

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from trainer.cli.display import Output, aligned, write_line
+from trainer.cli.display import Output, aligned, write_result
 from trainer.cli.inspection import describe
 from trainer.cli.options import SettingsCommand
 from trainer.host.signals import StopRequest
@@ -124,14 +124,13 @@ class Commands:
         ]
 
     def _resolve(self, command: str, schema: type[S], flags: Mapping[str, str]) -> Resolved[S]:
-        resolved = resolve(command, schema, flags)
+        # A container's variables and config are its pipeline's, also while a tool runs in it.
+        own = schema.spellings()
+        of_pipelines = {name for each in PIPELINES.values() for name in each.settings.spellings()}
+        tolerated = set() if command in PIPELINES else of_pipelines - own
+        resolved = resolve(command, schema, flags, tolerated)
         self._output.use(getattr(resolved.settings, "log_format", "auto"))
-        # A container's variables are meant for its pipeline, also while a tool runs in it.
-        schemas: list[type[Settings]] = [schema]
-        if command not in PIPELINES:
-            schemas += [each.settings for each in PIPELINES.values()]
-        declared = [each for kind in schemas for each in kind.declarations().values()]
-        for warning in unknown_variables([name for each in declared for name in each.spellings]):
+        for warning in unknown_variables(sorted(own | tolerated)):
             log.warning("%s", warning)
         from trainer.host.libraries import set_up_libraries
 
@@ -167,7 +166,7 @@ class Commands:
 
         facts = inspect(file, settings, self._output.display)
         text = json.dumps(facts) if settings.json else describe(facts, colour=sys.stdout.isatty())
-        write_line(sys.stdout, text)
+        write_result(text)
         for warning in facts["warnings"]:
             log.warning("%s", warning)
         if not facts["kept"]:
@@ -179,7 +178,7 @@ class Commands:
 
         prompts = _typed_prompts(settings.prompt) if settings.chat else [settings.prompt]
         for result in sample(run, settings, prompts):
-            write_line(sys.stdout, json.dumps(result) if settings.json else result["text"])
+            write_result(json.dumps(result) if settings.json else result["text"])
 
     def _evaluate(self, run: str, flags: Mapping[str, str]) -> None:
         resolved = self._resolve("eval", EvalSettings, flags)
@@ -208,7 +207,7 @@ def _report(facts: Mapping[str, Any], as_json: bool) -> None:
         name: f"{value:.4f}" if isinstance(value, float) else "unknown" if value is None else value
         for name, value in facts.items()
     }
-    write_line(sys.stdout, json.dumps(facts) if as_json else aligned(shown))
+    write_result(json.dumps(facts) if as_json else aligned(shown))
 
 
 def _list_presets(pipeline: str | None, as_json: bool) -> None:
@@ -229,4 +228,4 @@ def _list_presets(pipeline: str | None, as_json: bool) -> None:
             indent = " " * 6
             lines.append(f"  {preset}{mark}: {about}")
             lines.append(click.wrap_text(shown, 98, indent, indent))
-    write_line(sys.stdout, json.dumps(listing) if as_json else "\n".join(lines))
+    write_result(json.dumps(listing) if as_json else "\n".join(lines))

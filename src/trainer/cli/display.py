@@ -12,18 +12,27 @@ from typing import Any, TextIO
 from trainer.host.units import format_duration
 from trainer.runs.display import Advance, Display
 from trainer.runs.journal import timestamp
+from trainer.settings.errors import TrainerError
 
 # Slow work says that it is alive this often.
 _SECONDS_OF_SILENCE = 30.0
 
 
-def write_line(stream: TextIO, text: str) -> None:
+def write_line(stream: TextIO, text: str) -> OSError | None:
     """A reader that has gone away, or a full log disk, must not end a run."""
     try:
         stream.write(text + "\n")
         stream.flush()
-    except OSError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        return error
+    return None
+
+
+def write_result(text: str) -> None:
+    """What a command is run for: to lose it is a failure, unless its reader has had enough."""
+    if (error := write_line(sys.stdout, text)) and not isinstance(error, BrokenPipeError):
+        raise TrainerError(f"Cannot write the result: {error.strerror}.")
 
 
 def aligned(lines: Mapping[str, object]) -> str:

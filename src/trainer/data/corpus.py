@@ -48,10 +48,12 @@ class Corpus:
     settings: ReadSettings
 
     @classmethod
-    def find(cls, names: Sequence[str], settings: ReadSettings) -> "Corpus":
+    def find(
+        cls, names: Sequence[str], settings: ReadSettings, val_data: str | None = None
+    ) -> "Corpus":
         if list(names) == [DEMO]:
             return cls([Source(DEMO)], settings)
-        return cls(find_sources(names, TEXT_SUFFIXES), settings)
+        return cls(find_sources(names, TEXT_SUFFIXES, val_data), settings)
 
     @property
     def size(self) -> int | None:

@@ -41,7 +41,9 @@ class Source:
         return self.name if self.is_hub else f"{self.suffix}:{sha256_file(self.path)}"
 
 
-def find_sources(names: Sequence[str], suffixes: Collection[str]) -> list[Source]:
+def find_sources(
+    names: Sequence[str], suffixes: Collection[str], val_data: str | None = None
+) -> list[Source]:
     """Expand folders to their files that have one of `suffixes`, in the order of their names."""
     sources = []
     for name in names:
@@ -59,7 +61,21 @@ def find_sources(names: Sequence[str], suffixes: Collection[str]) -> list[Source
     for source in sources:
         if not source.is_hub and not os.access(source.path, os.R_OK):
             raise _unreadable(source.path)
-    return sources
+    return _without(val_data, sources) if val_data else sources
+
+
+def _without(val_data: str, sources: list[Source]) -> list[Source]:
+    """Validation files often lie in the data folder, and must not be trained on."""
+    held_out = Path(val_data).resolve()
+    rest = [source for source in sources if not source.path.resolve().is_relative_to(held_out)]
+    if not rest:
+        raise InputError(
+            f"All of --data is in --val-data {val_data}, so nothing is left to train on.",
+            "Give other files, or leave --val-data out to hold out a part of --data.",
+        )
+    if len(rest) < len(sources):
+        log.info("Leaving %s out of the training data.", val_data)
+    return rest
 
 
 def total_size(sources: Sequence[Source]) -> int | None:

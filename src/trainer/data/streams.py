@@ -9,45 +9,81 @@ from trainer.data.prepare import Preparation
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import Split, TokenData, is_prepared, open_prepared, open_split
 from trainer.data.vocabulary import fixed_tokenizer, is_learnt
+from trainer.models.source import ModelSource
 from trainer.runs.display import Display
 from trainer.settings.errors import InputError
-from trainer.settings.text import TextSettings
+from trainer.settings.gpt import GptSettings
+from trainer.settings.layers import Resolved
 
 log = logging.getLogger(__name__)
 
 
 class StreamReader:
-    def __init__(self, settings: TextSettings, cache: Path, display: Display) -> None:
-        self._settings = settings
+    def __init__(self, resolved: Resolved[GptSettings], cache: Path, display: Display) -> None:
+        self._resolved = resolved
+        self._settings = resolved.settings
         self._cache = cache
         self._display = display
 
-    def read(
-        self, data: str, val_data: str | None, tokenizer: Tokenizer | None, *, is_named: bool
-    ) -> TokenData:
-        """`tokenizer` is the model's, if it has one; `is_named` says that the user gave one."""
-        spec = self._settings.tokenizer
+    def read(self, model: ModelSource | None) -> TokenData:
+        """`model` is the one that will be trained further, whose ids must keep their meaning."""
+        data, val_data = self._settings.data, self._settings.val_data
+        own = Tokenizer.beside(model.path) if model else None
         val_fraction = 0.0 if val_data else self._settings.val_fraction
         if Path(data).suffix == ".bin" and Path(data).is_file():
             raise InputError(
                 f"--data {data} is a token file.", "Give the folder that holds train.bin."
             )
         if is_prepared(Path(data)):
-            named = None if is_learnt(spec) or not is_named else fixed_tokenizer(spec)
-            tokens = open_prepared(Path(data), named or tokenizer, needs_val=val_fraction > 0)
-            require_same_tokenizer(tokens.tokenizer, named, data, f"--tokenizer {spec}")
-            if is_named and named is None:
-                log.warning("--tokenizer %s is ignored: %s is already tokenised.", spec, data)
+            tokens = self._open(Path(data), own, needs_val=val_fraction > 0)
         else:
-            chosen = tokenizer or (spec if is_learnt(spec) else fixed_tokenizer(spec))
-            tokens = self._prepare(data, chosen, val_fraction)
-        require_same_tokenizer(tokens.tokenizer, tokenizer, data, "the model")
+            corpus = Corpus.find([data], self._settings, val_data)
+            tokens = self._prepare(data, corpus, self._tokenizer_for_text(model, own), val_fraction)
+        require_same_tokenizer(tokens.tokenizer, own, data, "the model")
         if val_data:
             return dataclasses.replace(tokens, val=self._validation(val_data, tokens))
         return tokens
 
-    def _prepare(self, name: str, tokenizer: Tokenizer | str, val_fraction: float) -> TokenData:
-        corpus = Corpus.find([name], self._settings)
+    def _open(self, folder: Path, own: Tokenizer | None, *, needs_val: bool) -> TokenData:
+        spec, is_given = self._settings.tokenizer, self._resolved.is_given
+        named = fixed_tokenizer(spec) if is_given("tokenizer") and not is_learnt(spec) else None
+        tokens = open_prepared(folder, named or own, needs_val=needs_val)
+        require_same_tokenizer(tokens.tokenizer, named, str(folder), f"--tokenizer {spec}")
+        if is_given("tokenizer") and named is None:
+            log.warning("--tokenizer is ignored: %s is already tokenised.", folder)
+        if is_given("val_fraction") and needs_val:
+            log.warning("--val-fraction is ignored: %s is already split.", folder)
+        made = (folder / "train.bin").stat().st_mtime
+        texts = (
+            path
+            for suffix in ("txt", "jsonl", "gz", "parquet")
+            for path in folder.glob(f"*.{suffix}")
+        )
+        if newer := next(
+            (path for path in texts if path.is_file() and path.stat().st_mtime > made), None
+        ):
+            log.warning("Training on train.bin, although %s is newer: prepare it again?", newer)
+        return tokens
+
+    def _tokenizer_for_text(
+        self, model: ModelSource | None, own: Tokenizer | None
+    ) -> Tokenizer | str:
+        spec = self._settings.tokenizer
+        if own:
+            saved = model.manifest.settings["tokenizer"] if model and model.manifest else spec
+            if self._resolved.is_given("tokenizer") and spec != saved:
+                self._settings.pass_over("tokenizer", "its own")
+            return own
+        if model and is_learnt(spec):
+            raise InputError(
+                f"The model in {model.name} has no tokenizer, and a new one would give other ids.",
+                "Name the one that made its training tokens with --tokenizer.",
+            )
+        return spec if is_learnt(spec) else fixed_tokenizer(spec)
+
+    def _prepare(
+        self, name: str, corpus: Corpus, tokenizer: Tokenizer | str, val_fraction: float
+    ) -> TokenData:
         tokens = Preparation(corpus, tokenizer, val_fraction, self._display).cached(self._cache)
         # Messages should name the user's text, not a file in the cache.
         train = dataclasses.replace(tokens.train, name=f"The training part of {name}")
@@ -69,7 +105,11 @@ class StreamReader:
                 f"--val-data {name} is raw text, but --data has no tokenizer to read it with.",
                 "Name it with --tokenizer, or give a .bin file of tokens.",
             )
-        return dataclasses.replace(self._prepare(name, training.tokenizer, 0.0).train, name=name)
+        try:
+            tokens = self._prepare(name, Corpus.find([name], self._settings), training.tokenizer, 0)
+        except InputError as error:
+            raise InputError(f"--val-data {name}: {error}") from None
+        return dataclasses.replace(tokens.train, name=name)
 
 
 def require_same_tokenizer(

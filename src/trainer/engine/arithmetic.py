@@ -52,16 +52,19 @@ def choose_arithmetic(
     def value(name: str) -> Any:
         return before[name] if before and not _is_asked(resolved, name) else getattr(settings, name)
 
-    dtype = devices.best_dtype(device) if value("dtype") == "auto" else value("dtype")
+    dtype, best = value("dtype"), devices.best_dtype(device, task.footprint.width)
+    if dtype == "auto" or not (_is_asked(resolved, "dtype") or devices.is_native(device, dtype)):
+        dtype = best
     if not devices.is_native(device, dtype):
         log.warning(
             "This %s has no %s arithmetic, and emulating it can be a hundred times slower. "
             "Pass --dtype %s.",
             "GPU" if device == "cuda" else "CPU",
             dtype,
-            devices.best_dtype(device),
+            best,
         )
-    if value("compile") and device == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
+    can_compile = device != "cpu" or shutil.which(os.environ.get("CXX", "g++")) is not None
+    if settings.compile and not can_compile:
         raise InputError(
             "--compile on a CPU needs a C++ compiler, and there is none here.",
             "Pass --no-compile, or install g++.",
@@ -78,7 +81,7 @@ def choose_arithmetic(
         value("gradient_checkpointing"),
     )
     threads = value("threads") or usable_cores()
-    return Arithmetic(device, dtype, threads, tokens, value("compile"), recomputing)
+    return Arithmetic(device, dtype, threads, tokens, value("compile") and can_compile, recomputing)
 
 
 def peak_bytes(task: Task, tokens_per_pass: int, *, recomputing: bool) -> int:

@@ -12,7 +12,7 @@ from trainer.engine.sampling import Writer
 from trainer.engine.task import Task
 from trainer.host import devices, environment
 from trainer.host.faults import explain_fault
-from trainer.host.signals import StopRequest
+from trainer.host.signals import TIME_LIMIT, StopRequest
 from trainer.models.generate import Sampling
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
@@ -46,7 +46,8 @@ class Session:
             self._claim(found)
             if settings.overwrite:
                 self.folder.clear(found)
-            computing = dataclasses.asdict(self.arithmetic) | {"processes": 1}
+            computing = dataclasses.asdict(self.arithmetic)
+            computing |= environment.what_decides_rounding(recorder.manifest.environment)
             progress = recorder.begin(computing, learner.save_state)
             show_start(self.display, self.folder, recorder.manifest, self.task.summary)
             self._start_the_clock()
@@ -54,6 +55,8 @@ class Session:
                 Loop(self.task, learner, recorder, self.stop, self.display).run(progress)
             except Stopped as stopped:
                 recorder.stopped(str(stopped))
+                if str(stopped) == TIME_LIMIT and recorder.manifest.step == start.step:
+                    log.warning("No step ended within --max-time. Raise it, or reruns stay here.")
                 raise
             except Exception as error:
                 recorder.failed(first_line(explain_fault(error) or error))

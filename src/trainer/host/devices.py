@@ -8,6 +8,9 @@ from trainer.host.limits import usable_memory
 from trainer.settings.errors import InputError
 from trainer.settings.training import image_name
 
+# In a narrower model, converting costs a CPU as much as the faster products save.
+_LEAST_WIDTH_FOR_BFLOAT16 = 512
+
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
@@ -27,9 +30,14 @@ def choose_device(asked: str) -> str:
     return asked
 
 
-def best_dtype(device: str) -> str:
+def best_dtype(device: str, width: int) -> str:
+    """By rule and not by a timing, so that the same machine always chooses the same."""
     if device == "cpu":
-        return "float32"
+        return (
+            "bfloat16"
+            if width >= _LEAST_WIDTH_FOR_BFLOAT16 and is_native(device, "bfloat16")
+            else "float32"
+        )
     return "bfloat16" if is_native(device, "bfloat16") else "float16"
 
 

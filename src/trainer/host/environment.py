@@ -31,6 +31,11 @@ def describe(gpu: str | None, threads: int) -> dict[str, Any]:
     }
 
 
+def what_decides_rounding(described: dict[str, Any]) -> dict[str, Any]:
+    versions = {name: described["packages"].get(name) for name in ("torch", "transformers")}
+    return {name: described[name] for name in ("processes", "image", "cpu", "gpu")} | versions
+
+
 def cpu_name() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:

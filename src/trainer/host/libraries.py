@@ -1,6 +1,7 @@
 """How the libraries below us are set up, before they are imported."""
 
 import ctypes
+import logging
 import os
 import platform
 
@@ -25,6 +26,18 @@ def set_up_libraries(threads: int | None) -> None:
     }
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+
+
+def share_cores_if_short(threads: int | None) -> None:
+    """Waiting threads spin, which is ruinous where there are more of them than cores."""
+    if threads and threads > (cores := usable_cores()):
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        logging.getLogger(__name__).warning(
+            "Running %d threads where %d can run. --threads %d is faster, but changes rounding.",
+            threads,
+            cores,
+            cores,
+        )
 
 
 def keep_freed_memory() -> None:

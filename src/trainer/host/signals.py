@@ -14,6 +14,8 @@ from contextlib import contextmanager
 
 from trainer.settings.errors import EXIT_STOPPED, Stopped
 
+TIME_LIMIT = "--max-time"
+
 Farewell = Callable[[str], None]
 
 
@@ -44,7 +46,7 @@ class StopRequest:
         if self._reason is not None:
             raise Stopped(self._reason)
         if self.deadline is not None and time.monotonic() >= self.deadline:
-            raise Stopped("--max-time")
+            raise Stopped(TIME_LIMIT)
 
     @contextmanager
     def at_once(self, farewell: Farewell) -> Iterator[None]:

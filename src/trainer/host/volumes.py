@@ -12,6 +12,7 @@ from trainer.settings.training import image_name
 
 RUN_CACHE = ".cache"
 PREPARED = "prepared"
+_PARTS = (PREPARED, "tmp", "huggingface", "inductor")
 
 
 def require_writable(folder: Path, flag: str = "--out") -> None:
@@ -79,8 +80,13 @@ def _shared_cache() -> Path | None:
             return None
     else:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainer")
-    usable = folder.is_absolute() and os.access(_nearest_existing(folder), os.W_OK)
-    return folder if usable else None
+    if not (folder.is_absolute() and os.access(_nearest_existing(folder), os.W_OK)):
+        return None
+    # On a shared volume, what another user has made is closed to this one.
+    is_taken = any(
+        not os.access(folder / name, os.W_OK) for name in _PARTS if (folder / name).exists()
+    )
+    return folder / f"user-{os.getuid()}" if is_taken else folder
 
 
 def _adopt(cache: Path) -> Path:

@@ -18,7 +18,7 @@ from trainer.data.records.selection import usable
 from trainer.data.records.tokenizers import sequence_length, with_instruct_format
 from trainer.data.streams import require_same_tokenizer
 from trainer.data.tokenizer import Tokenizer
-from trainer.data.tokens import Split, Tokens, is_prepared, open_prepared
+from trainer.data.tokens import Split, Tokens, dtype_for, is_prepared, open_prepared, open_split
 from trainer.data.windows import Windows
 from trainer.host.volumes import cache_folder
 from trainer.models.source import context_length
@@ -53,6 +53,9 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
         data = settings.data
         if is_prepared(Path(data)):
             scored = _of_prepared(data, settings, saved)
+        elif data.endswith(".bin"):
+            tokens_file = open_split(Path(data), dtype_for(saved.vocab_size), saved.vocab_size)
+            scored = _of_stream("all", tokens_file.tokens, saved.tokenizer, settings, saved)
         elif not saved.is_of_plain_text and records.holds_records(data):
             scored = _of_records(
                 records.RecordReader(data, settings, display), settings, saved, cache
@@ -120,7 +123,7 @@ def _of_records(
         raise InputError(f"{saved.source.name} has no end token, so it cannot score answers.")
     seq_len = sequence_length(saved.source, settings.seq_len)
     whole = usable(read_examples(reader, tokenizer, seq_len, cache), reader.name)
-    train, val = whole.split(saved.run.settings["val_fraction"] if saved.run else None)
+    train, val = whole.split(saved.val_fraction)
     split = _choose_split(settings, saved, train.sha256 if len(val) else None)
     chosen = {"train": train, "val": val, "all": whole}[split]
     if not len(chosen):
@@ -129,7 +132,7 @@ def _of_records(
 
 
 def _of_text(tokens: Tokens, settings: EvalSettings, saved: SavedModel) -> _Scored:
-    fraction = (saved.run.settings["val_fraction"] if saved.run else None) or 0
+    fraction = saved.val_fraction or 0
     train, val = np.split(tokens, [int(len(tokens) * (1 - fraction))])
     split = _choose_split(
         settings, saved, hashlib.sha256(train.data).hexdigest() if len(val) else None
@@ -146,7 +149,8 @@ def _choose_split(settings: EvalSettings, saved: SavedModel, train_sha256: str |
 
 
 def _of_prepared(data: str, settings: EvalSettings, saved: SavedModel) -> _Scored:
-    prepared = open_prepared(Path(data), saved.tokenizer, needs_val=settings.split != "train")
+    needs_val = settings.split != "train" and Path(data, "val.bin").exists()
+    prepared = open_prepared(Path(data), saved.tokenizer, needs_val=needs_val)
     require_same_tokenizer(prepared.tokenizer, saved.tokenizer, data, "the model")
     split = settings.split if settings.split != "auto" else "val" if prepared.val else "all"
     parts: dict[str, list[Split | None]] = {

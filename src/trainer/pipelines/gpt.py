@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from trainer.data.batch import Batch
 from trainer.data.streams import StreamReader
-from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import META, Split
 from trainer.data.windows import Windows
 from trainer.engine.task import Context, Task
@@ -39,12 +38,7 @@ class GptTask(Task):
         if not (context.settings_before or settings.eval_only) and context.device == "cpu":
             self._warn_of_a_long_run(resolved)
 
-        data = StreamReader(settings, context.cache, context.display).read(
-            settings.data,
-            settings.val_data,
-            Tokenizer.beside(context.parent.path) if context.parent else None,
-            is_named=resolved.is_given("tokenizer"),
-        )
+        data = StreamReader(resolved, context.cache, context.display).read(context.parent)
         self.tokenizer, self.vocab_size = data.tokenizer, data.vocab_size
         if context.parent:
             self._fit_to(context.parent)

@@ -8,13 +8,14 @@ from typing import Any
 
 from trainer.engine.task import Context, Task
 from trainer.host import volumes
+from trainer.host.libraries import share_cores_if_short
 from trainer.host.signals import StopRequest
 from trainer.models.source import ModelSource, find_model
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
 from trainer.runs.restart import Restart, Start
-from trainer.settings.declare import flag
+from trainer.settings.declare import Kind
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings, image_name
@@ -29,19 +30,22 @@ def launch(
     is_dry = resolved.settings.dry_run
     folder = RunFolder(Path(resolved.settings.out))
     volumes.require_writable(folder.path)
+    if Path(resolved.settings.data).resolve() == resolved.settings.out_folder:
+        raise InputError("--data and --out are the same folder.", "Choose another --out.")
     if folder.lock.path.exists() and not is_dry:
         folder.lock.acquire()
     try:
         restart = Restart(folder, resolved.command, resolved.settings)
         parent = restart.parent
-        resolved = _with_shape_of(parent.manifest if parent else None, resolved)
+        resolved = _with_shape_of(parent.manifest, resolved) if parent else resolved
         restart.check_settings(resolved.settings)
+        before, settings = restart.settings_before, resolved.settings
+        share_cores_if_short(settings.threads or before.get("threads"))
         with volumes.cache_folder(None if is_dry else folder.path) as cache:
             from trainer.engine.arithmetic import choose_arithmetic, choose_device
 
-            before = restart.settings_before
             device = choose_device(resolved, before)
-            trusted = getattr(resolved.settings, "trust_remote_code", False)
+            trusted = getattr(settings, "trust_remote_code", False)
             saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
             task = pipeline(resolved, Context(device, cache, saved, before, display))
             start = restart.decide(task.settings, task.inputs)
@@ -68,9 +72,10 @@ def evaluate_only(
     settings = resolved.settings
     path = Path(settings.resume if isinstance(settings.resume, str) else settings.out).absolute()
     found = find_model(str(path), trust_remote_code=getattr(settings, "trust_remote_code", False))
-    if found.manifest and found.manifest.pipeline != resolved.command:
-        raise InputError(f"{path} is a run of {found.manifest.pipeline}.", "Use `trainer eval`.")
-    resolved = _with_shape_of(found.manifest, resolved)
+    if found.manifest is None or found.manifest.pipeline != resolved.command:
+        raise InputError(f"{path} is not a run of {resolved.command}.", "Use `trainer eval`.")
+    resolved = _as_in_run(found.manifest, _with_shape_of(found.manifest, resolved))
+    settings = resolved.settings
     with volumes.cache_folder() as cache:
         import torch
 
@@ -91,15 +96,25 @@ def evaluate_only(
     return {"model": str(found.path), **losses}
 
 
-def _with_shape_of(
-    parent: Manifest | None, resolved: Resolved[TrainSettings]
-) -> Resolved[TrainSettings]:
-    if parent is None:
-        return resolved
-    shape = {name: parent.settings[name] for name in resolved.settings.SHAPE}
+def _as_in_run(run: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[TrainSettings]:
+    """Whatever decides the evaluation and was not given now."""
+    declared = resolved.settings.declarations()
+    names = {name for name, each in declared.items() if each.kind in (Kind.RECIPE, Kind.INPUT)}
+    names |= {"batch_size", "eval_iters"}
+    if resolved.is_given("data") and resolved.settings.data != run.settings["data"]:
+        names.remove("val_data")
+    recorded = {name: run.settings[name] for name in names & run.settings.keys()}
+    return resolved.changed(
+        "run", **{k: v for k, v in recorded.items() if not resolved.is_given(k)}
+    )
+
+
+def _with_shape_of(parent: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[TrainSettings]:
+    settings = resolved.settings
+    shape = {name: parent.settings[name] for name in settings.SHAPE}
     for name, value in shape.items():
-        if resolved.is_given(name) and value != getattr(resolved.settings, name):
-            log.warning("%s is ignored: the saved model has %s.", flag(name), value)
+        if resolved.is_given(name) and value != getattr(settings, name):
+            settings.pass_over(name, value)
     if not resolved.is_given("seq_len"):
         shape["seq_len"] = parent.settings["seq_len"]
     return resolved.changed("checkpoint", **shape)
@@ -111,6 +126,8 @@ def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
             f"The checkpoint is at step {start.step:,}, past the last step, {task.steps:,}.",
             "Raise --max-steps, which includes the steps already taken, or pass --reset-step.",
         )
+    if start.changes:
+        log.warning("Going on under another recipe:\n  %s", "\n  ".join(start.changes))
     if start.origin and start.step == task.steps:
         log.warning("The checkpoint is at the last step: raise --max-steps to train it further.")
     if (task.settings.warmup_steps or 0) > task.steps:

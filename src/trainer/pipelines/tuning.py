@@ -35,7 +35,7 @@ class TuningTask(Task):
 
     def __init__(self, resolved: Resolved[TuneSettings], context: Context) -> None:
         self.settings = settings = resolved.settings
-        readers = [RecordReader(settings.data, settings, context.display)]
+        readers = [RecordReader(settings.data, settings, context.display, settings.val_data)]
         if settings.val_data:
             whole = dataclasses.replace(settings, max_examples=0)
             readers.append(RecordReader(settings.val_data, whole, context.display))

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.host import files
+from trainer.runs import kept
 from trainer.runs.manifest import DamageError, Manifest, read_json, require_known_format
 
 FORMAT = 1
@@ -110,16 +112,28 @@ class Checkpoints:
     def prune(self, keep_newest: int) -> None:
         if keep_newest:
             for step in self.steps()[:-keep_newest]:
-                if not self._is_kept(step):
-                    files.remove_folder(self.path(step))
+                if not self.is_kept(step):
+                    self._remove(step)
 
-    def remove_after(self, step: int) -> None:
-        for later in reversed(self.steps()):
-            files.recover_folder(self.path(later))
-            if later > step:
-                files.remove_folder(self.path(later))
+    def clear(self) -> None:
+        for step in reversed(self.steps()):
+            files.recover_folder(self.path(step))
+            self._remove(step)
 
-    def _is_kept(self, step: int) -> bool:
+    def make_newest(self, step: int) -> None:
+        """Later checkpoints are damaged, or belong to steps that --resume PATH has gone back on."""
+        for each in self.steps():
+            files.recover_folder(self.path(each))
+        later = [self.path(each) for each in self.steps() if each > step]
+        kept.set_aside(self.folder.parent, later, f"the run goes on from step {step:,}")
+
+    def is_kept(self, step: int) -> bool:
+        return self._marker(step).get("keep") is True
+
+    def _remove(self, step: int) -> None:
+        kept.remove_written(self.folder.parent, self.path(step), self._marker(step).get("files"))
+
+    def _marker(self, step: int) -> dict[str, Any]:
         with suppress(DamageError):
-            return read_json(self.path(step) / MARKER).get("keep") is True
-        return False
+            return read_json(self.path(step) / MARKER)
+        return {}

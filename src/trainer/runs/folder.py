@@ -1,12 +1,12 @@
 """The layout of a run folder, and the changes made to it as a whole."""
 
 import logging
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.host import files
+from trainer.runs import kept
 from trainer.runs.checkpoints import MARKER, Checkpoint, Checkpoints, verify
 from trainer.runs.journal import Journal, timestamp
 from trainer.runs.lock import RunLock
@@ -78,29 +78,22 @@ class RunFolder:
         for folder in (self.model, self.best):
             files.recover_folder(folder)
 
+    def weights_sha256(self, written: list[str]) -> str:
+        names = [name for name in written if name.endswith(".safetensors")]
+        shards = [files.sha256_file(self.model / name) for name in names]
+        return shards[0] if len(shards) == 1 else files.sha256_json(shards)
+
     def remove_model(self, manifest: Manifest | None) -> None:
         result = manifest.result if manifest else None
-        self.rescue_foreign_files(self.model, (result or {}).get("files"))
-        files.remove_folder(self.model)
+        kept.remove_written(self.path, self.model, (result or {}).get("files"))
 
     def clear(self, manifest: Manifest | None) -> None:
         """Delete what a run wrote. The manifest goes last, so a retry still knows the folder."""
         self.remove_model(manifest)
-        self.rescue_foreign_files(self.best, self.best_record().get("files"))
-        files.remove_folder(self.best)
-        self.checkpoints.remove_after(-1)
+        kept.remove_written(self.path, self.best, self.best_record().get("files"))
+        self.checkpoints.clear()
         for path in (self.metrics.path, self.events.path, self.path / MANIFEST):
             path.unlink(missing_ok=True)
-
-    def rescue_foreign_files(self, folder: Path, written: list[str] | None) -> None:
-        """People put conversions and notes beside a model: move those aside before it goes."""
-        foreign = [path for path in folder.glob("*") if written and path.name not in written]
-        if foreign:
-            refuge = Path(tempfile.mkdtemp(prefix=f"{folder.name}-kept-", dir=self.path))
-            refuge.chmod(folder.stat().st_mode)
-            for path in foreign:
-                path.rename(refuge / path.name)
-            log.warning("Moved the files in %s that no run wrote to %s.", folder, refuge)
 
 
 def find_checkpoint(path: Path) -> Checkpoint:
@@ -114,6 +107,11 @@ def find_checkpoint(path: Path) -> Checkpoint:
             raise InputError(
                 f"The checkpoint {path} is damaged: {damage}.", "Give an earlier one."
             ) from None
+    if (path / "config.json").exists():
+        raise InputError(
+            f"{path} is a model, not a checkpoint: it has no step or optimizer to go on from.",
+            "Give its run folder, or one of that run's checkpoints.",
+        )
     if path.is_dir():
         folder = path if path.name == "checkpoints" else path / "checkpoints"
         if checkpoint := next(Checkpoints(folder).intact(), None):

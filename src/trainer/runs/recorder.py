@@ -11,6 +11,7 @@ from typing import Any
 
 from trainer.host import files
 from trainer.host.limits import peak_memory
+from trainer.runs import kept
 from trainer.runs.checkpoints import Progress
 from trainer.runs.folder import BEST_RECORD, RunFolder
 from trainer.runs.manifest import Manifest
@@ -46,16 +47,22 @@ class Recorder:
         changes = self._note_arithmetic(arithmetic)
         folder.remove_model(start.manifest)
         if start.origin:
+            if folder.best_record().get("step", 0) > start.step:
+                kept.set_aside(folder.path, [folder.best], "it is of a later step")
             # Saved here at once, so that PATH is applied once and is not needed again.
-            self._write_checkpoint(progress, save_state, keep=False)
+            self._write_checkpoint(
+                progress, save_state, keep=folder.checkpoints.is_kept(start.step)
+            )
         self._write_manifest()
-        folder.checkpoints.remove_after(progress.step if start.checkpoint else -1)
+        folder.checkpoints.make_newest(progress.step)
         last_logged = progress.step if progress.is_reported else progress.step - 1
         folder.metrics.keep_only(lambda line: line.get("step", 0) <= last_logged)
         folder.events.keep_only(lambda _: True)
         folder.record_event("resume" if start.manifest else "start", progress.step, self._reason())
         if changes:
-            log.warning("Computing differently from here on, which changes rounding: %s.", changes)
+            log.warning(
+                "Computing differently from here on, which may change rounding: %s.", changes
+            )
             folder.record_event("arithmetic", progress.step, changes)
         self._saved = dataclasses.replace(progress)
         return progress
@@ -84,6 +91,8 @@ class Recorder:
         is_comparable = best.get("validation_key") == validation_key
         if progress.val_loss is None or (is_comparable and best["val_loss"] <= progress.val_loss):
             return
+        if best and not is_comparable:
+            kept.set_aside(self._folder.path, [self._folder.best], "it was scored on other batches")
         with files.writing_folder(self._folder.best) as folder:
             save_model(folder)
             record = {
@@ -93,7 +102,7 @@ class Recorder:
                 "files": sorted([BEST_RECORD, *(file.name for file in folder.iterdir())]),
             }
             files.write_json(folder / BEST_RECORD, record)
-            self._folder.rescue_foreign_files(self._folder.best, best.get("files"))
+            kept.rescue_foreign_files(self._folder.path, self._folder.best, best.get("files"))
 
     def save(self, progress: Progress, save_state: Write, *, keep: bool = False) -> None:
         if progress == self._saved or progress.step == 0:
@@ -110,10 +119,9 @@ class Recorder:
         with files.writing_folder(self._folder.model) as folder:
             save_model(folder)
             names = sorted(file.name for file in folder.iterdir())
-            shards = [files.sha256_file(path) for path in sorted(folder.glob("*.safetensors"))]
         best = self._folder.best_record()
         self.manifest.result = {
-            "weights_sha256": shards[0] if len(shards) == 1 else files.sha256_json(shards),
+            "weights_sha256": self._folder.weights_sha256(names),
             "val_loss": progress.val_loss,
             "peak_memory_bytes": peak_memory(),
             "loss": progress.loss,
@@ -170,7 +178,10 @@ class Recorder:
 
     def _reason(self) -> str:
         if self._start.origin:
-            return f"from {self._start.origin['path']} at step {self._start.origin['step']}"
+            origin = self._start.origin
+            return "; ".join(
+                [f"from step {origin['step']} of {origin['path']}", *self._start.changes]
+            )
         if self._start.manifest is None:
             return "a new run"
         status = self._start.manifest.status

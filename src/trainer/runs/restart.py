@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class Start:
     manifest: Manifest | None = None  # of the run in --out that goes on
     checkpoint: Checkpoint | None = None  # to load
     origin: dict[str, Any] | None = None  # a --resume PATH that has yet to be applied
+    changes: Sequence[str] = ()  # to the recipe that PATH was trained under
     is_finished: bool = False
 
     @property
@@ -70,19 +71,19 @@ class Restart:
     def check_settings(self, settings: TrainSettings) -> None:
         """Refuse another recipe before time goes into reading the data."""
         if not self._extends:
-            changes = self._changed_settings(settings, settings.SETTLED_BY_INPUTS)
+            changes = _changed_settings(self._manifest, settings, settings.SETTLED_BY_INPUTS)
             self._refuse(changes + self._changed_origin(settings))
 
     def decide(self, settings: TrainSettings, inputs: Mapping[str, Any]) -> Start:
-        changes = self._changed_settings(settings) + self._changed_inputs(inputs)
+        changes = _changes(self._manifest, settings, inputs)
         if self._extends and (changes or self._source):
             source = self._source or self._open_source()
             is_plain_resume = self._own is not None and source.sha256 == self._own.sha256
             if changes or not is_plain_resume or settings.reset_step or settings.reset_optimizer:
-                return self._starting_from(source)
+                return self._starting_from(source, settings, inputs)
         self._refuse(changes)
         if self._manifest is None:
-            return self._starting_from(self._source) if self._source else Start()
+            return self._starting_from(self._source, settings, inputs) if self._source else Start()
         if self._manifest.status == "finished" and self._has_its_model(self._manifest):
             return Start(self._manifest, is_finished=True)
         if self._own is None and self._manifest.checkpoint_step is not None:
@@ -122,10 +123,12 @@ class Restart:
         return next(own, None)
 
     def _has_its_model(self, manifest: Manifest) -> bool:
-        written = (manifest.result or {}).get("files", [])
-        if all((self._folder.model / name).exists() for name in written):
+        result = manifest.result or {}
+        written = result.get("files", [])
+        is_complete = all((self._folder.model / name).is_file() for name in written)
+        if is_complete and self._folder.weights_sha256(written) == result.get("weights_sha256"):
             return True
-        log.warning("The run had finished, but %s is not whole.", self._folder.model)
+        log.warning("The run had finished, but %s is missing or damaged.", self._folder.model)
         return False
 
     def _describe_origin(self, settings: TrainSettings) -> dict[str, Any]:
@@ -145,9 +148,12 @@ class Restart:
             return False
         last = self._manifest.origins[-1]
         differing = {key for key, value in self._origin.items() if last[key] != value}
-        if self._extends or not self._path.exists():
+        if self._extends:
             return not differing
-        source = self._open_source()
+        try:
+            source = self._open_source()
+        except InputError:
+            return not differing
         if source.sha256 == last["sha256"]:
             return differing <= {"path"}
         return not differing and source.manifest.run_id == last["run_id"]
@@ -162,7 +168,9 @@ class Restart:
             )
         return source
 
-    def _starting_from(self, source: Checkpoint) -> Start:
+    def _starting_from(
+        self, source: Checkpoint, settings: TrainSettings, inputs: Mapping[str, Any]
+    ) -> Start:
         origin = self._origin | {
             "sha256": source.sha256,
             "step": source.progress.step,
@@ -170,28 +178,7 @@ class Restart:
             "settings": source.manifest.settings,
             "inputs": source.manifest.inputs,
         }
-        return Start(self._manifest, source, origin)
-
-    def _changed_settings(
-        self, settings: TrainSettings, unsettled: Collection[str] = ()
-    ) -> list[str]:
-        if self._manifest is None:
-            return []
-        before, now = settings.recipe(self._manifest.settings), settings.recipe(settings.as_dict())
-        return [
-            f"{name}: {before[name]} there, {now[name]} now"
-            for name in before
-            if before[name] != now[name] and name not in unsettled
-        ]
-
-    def _changed_inputs(self, inputs: Mapping[str, Any]) -> list[str]:
-        before = self._manifest.inputs if self._manifest else inputs
-        return [
-            f"{name}: {_INPUT_NAMES.get(name, 'the ' + name)} has other content "
-            f"({str(before.get(name))[:12]} there, {str(now)[:12]} now)"
-            for name, now in inputs.items()
-            if before.get(name) != now and name != "revision"  # the hash of the weights decides
-        ]
+        return Start(self._manifest, source, origin, _changes(source.manifest, settings, inputs))
 
     def _changed_origin(self, settings: TrainSettings) -> list[str]:
         if self._manifest is None:
@@ -211,3 +198,24 @@ class Restart:
                 f"Choose another --out, pass --overwrite to start afresh, or pass --resume {out} "
                 "to continue that run under the new recipe.",
             )
+
+
+def _changes(run: Manifest | None, settings: TrainSettings, inputs: Mapping[str, Any]) -> list[str]:
+    before = run.inputs if run else inputs
+    return _changed_settings(run, settings) + [
+        f"{name}: {_INPUT_NAMES.get(name, 'the ' + name)} has other content "
+        f"({str(before.get(name))[:12]} there, {str(now)[:12]} now)"
+        for name, now in inputs.items()
+        if before.get(name) != now and name != "revision"  # the hash of the weights decides
+    ]
+
+
+def _changed_settings(
+    run: Manifest | None, settings: TrainSettings, unsettled: Collection[str] = ()
+) -> list[str]:
+    before, now = settings.recipe(run.settings) if run else {}, settings.recipe(settings.as_dict())
+    return [
+        f"{name}: {before[name]} there, {now[name]} now"
+        for name in before
+        if before[name] != now[name] and name not in unsettled
+    ]

@@ -73,6 +73,10 @@ class Settings:
         return {name: getattr(self, name) for name in self.declarations()}
 
     @classmethod
+    def spellings(cls) -> set[str]:
+        return {name for each in cls.declarations().values() for name in each.spellings}
+
+    @classmethod
     def declarations(cls) -> dict[str, Declaration]:
         groups = {
             name: vars(base)["GROUP"]

@@ -24,15 +24,11 @@ class ModelSettings(Settings):
     n_layer: int = setting(10, v.integer(1, 1024), Kind.RECIPE, "Layers.", aliases=("layers",))
     n_head: int = setting(10, v.integer(), Kind.RECIPE, "Attention heads.", aliases=("heads",))
     n_embd: int = setting(640, v.integer(), Kind.RECIPE, "The model's width.", aliases=("width",))
-    mlp_width: int = setting(
-        Derived(
-            # A gated MLP has three matrices, so 8/3 gives it the classic block's parameters.
-            lambda s: 4 * s["n_embd"] if s["arch"] == "gpt2" else -(-s["n_embd"] * 8 // 192) * 64,
-            "4 x width for gpt2; 8/3 x width, up to a multiple of 64, for modern",
-        ),
-        v.integer(),
+    mlp_ratio: float = setting(
+        Derived(lambda s: 4.0 if s["arch"] == "gpt2" else 8 / 3, "4 for gpt2, 8/3 for modern"),
+        v.number(zero=False, below=1024),
         Kind.RECIPE,
-        "The MLP's inner width.",
+        "The MLP's inner width over the model's; for modern, rounded up to a multiple of 64.",
     )
     dropout: float = setting(
         0.0,
@@ -40,6 +36,11 @@ class ModelSettings(Settings):
         Kind.RECIPE,
         "Dropout on embeddings and residual branches, and for gpt2 on attention too.",
     )
+
+    @property
+    def mlp_width(self) -> int:
+        width = max(1, round(self.mlp_ratio * self.n_embd))
+        return width if self.arch == "gpt2" else -(-width // 64) * 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class WindowReportSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class GptSettings(WindowReportSettings, TextSettings, ModelSettings, TrainSettings):
-    SHAPE = ("arch", "n_layer", "n_head", "n_embd", "mlp_width")
+    SHAPE = ("arch", "n_layer", "n_head", "n_embd", "mlp_ratio")
     DEFAULTS: ClassVar[Mapping[str, object]] = {
         "out": volume("/output", "runs/gpt"),
         "preset": "gpu_16gb",

@@ -34,8 +34,13 @@ class Resolved(Generic[S_co]):
         return Resolved(self.command, settings, {**self.sources, **dict.fromkeys(values, source)})
 
 
-def resolve(command: str, schema: type[S_co], flags: Mapping[str, str]) -> Resolved[S_co]:
-    """Merge the layers and check the result. `flags` maps a name or alias to its text."""
+def resolve(
+    command: str, schema: type[S_co], flags: Mapping[str, str], tolerated: Collection[str] = ()
+) -> Resolved[S_co]:
+    """Merge the layers and check the result.
+
+    `flags` maps a name or alias to its text. A config may also hold the `tolerated` names.
+    """
     declared = schema.declarations()
     layers = {
         "environment": _by_name(_environment_entries(declared), declared),
@@ -54,7 +59,8 @@ def resolve(command: str, schema: type[S_co], flags: Mapping[str, str]) -> Resol
     # Each file is named by a layer above it, so they are read from the top down.
     if entry := naming("config"):
         path = Path(str(_parse(entry, declared["config"])))
-        layers = {"config": _by_name(files.read_entries(path), declared), **layers}
+        meant = [each for each in files.read_entries(path) if each.name not in tolerated]
+        layers = {"config": _by_name(meant, declared), **layers}
         if "config" in layers["config"]:
             raise InputError(f"{layers['config']['config'].where}: one file cannot name another.")
     if entry := naming("preset"):

@@ -1,5 +1,6 @@
 """The settings that every pipeline takes."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.settings import values as v
-from trainer.settings.declare import Derived, Kind, Settings, setting
+from trainer.settings.declare import Derived, Kind, Settings, flag, setting
 from trainer.settings.errors import InputError
 from trainer.settings.files import hardware_profiles
 
@@ -174,7 +175,8 @@ class ComputeSettings(Settings):
         "auto",
         v.choice("auto", "float32", "float16", "bfloat16"),
         Kind.ARITHMETIC,
-        "Precision of matrix products; weights stay float32. auto is float32 on a CPU.",
+        "Precision of matrix products; weights stay float32. On a CPU, auto is bfloat16 "
+        "only where the CPU has it and the model is at least 512 wide.",
     )
     threads: int | None = setting(
         None,
@@ -254,6 +256,18 @@ class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSet
             if declaration.kind is Kind.RECIPE and name in settings
         }
         return recipe | {"batch_size x grad_accum": settings["batch_size"] * settings["grad_accum"]}
+
+    def pass_over(self, name: str, saved: object) -> None:
+        """For a setting that was given, but that a saved model has decided otherwise."""
+        if not (isinstance(self.resume, str) or self.eval_only):
+            raise InputError(
+                f"{self.out} holds a run of another recipe:\n"
+                f"  {name}: {saved} there, {getattr(self, name)} now",
+                f"Leave out {flag(name)}, choose another --out, or pass --overwrite.",
+            )
+        logging.getLogger(__name__).warning(
+            "%s is ignored: the saved model has %s.", flag(name), saved
+        )
 
     def check(self) -> None:
         super().check()

@@ -71,7 +71,13 @@ def or_auto(parser: Parser) -> Parser:
 
 
 def text(placeholder: str) -> Parser:
-    return Parser(placeholder, str)
+    def parse(text: str) -> str:
+        try:
+            return text.encode().decode()
+        except UnicodeError:
+            raise ValueError("UTF-8 text") from None
+
+    return Parser(placeholder, parse)
 
 
 def _switch(text: str) -> bool:
@@ -115,6 +121,8 @@ def _tokenizer(text: str) -> str:
         size = text.removeprefix("bpe:")
         if not (size.isdecimal() and 257 <= int(size) <= 1_000_000):
             raise ValueError("bpe:N with N from 257 (the bytes and an end token) to 1000000")
+    if text.lower() in ("chars", "character", "characters", "byte") and not os.path.exists(text):
+        raise ValueError("char, bytes, bpe:N, a name on the hub or a folder")
     return _path(text)
 
 

@@ -38,12 +38,14 @@ def holds_records(name: str) -> bool:
 
 
 class RecordReader:
-    def __init__(self, name: str, settings: RecordSettings, display: Display) -> None:
+    def __init__(
+        self, name: str, settings: RecordSettings, display: Display, val_data: str | None = None
+    ) -> None:
         self.name = name
         self.settings = settings
         self._display = display
         path = str(Path(__file__).with_name("lighthouse.jsonl")) if name == DEMO else name
-        self.sources = find_sources([path], RECORD_SUFFIXES)
+        self.sources = find_sources([path], RECORD_SUFFIXES, val_data)
 
     def fingerprint(self) -> list[object]:
         """All that decides the records."""

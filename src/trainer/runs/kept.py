@@ -1,0 +1,44 @@
+"""The run's `kept/` folder: what has to make way, but is not ours to delete."""
+
+import itertools
+import logging
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from trainer.host import files
+
+# For a folder whose own list of files is lost.
+_USUAL_FILES = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|best|checkpoint|state)\.json"
+    r"|(model(-\d+-of-\d+)?|optimizer)\.safetensors(\.index\.json)?|chat_template\.jinja"
+)
+
+log = logging.getLogger(__name__)
+
+
+def set_aside(run: Path, paths: Sequence[Path], why: str) -> None:
+    if not paths:
+        return
+    numbered = (run / "kept" / str(number) for number in itertools.count(1))
+    refuge = next(folder for folder in numbered if not folder.exists())
+    names = [path.relative_to(run) for path in paths]
+    for name in names:
+        (refuge / name).parent.mkdir(parents=True, exist_ok=True)
+        (run / name).rename(refuge / name)
+    log.warning("Moved %s to %s: %s.", ", ".join(map(str, names)), refuge, why)
+
+
+def rescue_foreign_files(run: Path, folder: Path, written: Collection[str] | None) -> None:
+    """People put conversions and notes beside a model."""
+    foreign = [
+        path
+        for path in sorted(folder.glob("*"))
+        if path.name not in (written or ()) and not _USUAL_FILES.fullmatch(path.name)
+    ]
+    set_aside(run, foreign, "the folder is going, and no run wrote this")
+
+
+def remove_written(run: Path, folder: Path, written: Collection[str] | None) -> None:
+    rescue_foreign_files(run, folder, written)
+    files.remove_folder(folder)
