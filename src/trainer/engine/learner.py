@@ -88,10 +88,12 @@ class Learner:
         return after
 
     def evaluate(self, advance: Advance) -> dict[str, float]:
+        # Narrower products would round away much of a tuned model's small changes.
+        scorer = self._scorer.in_float32() if self._task.steps_per_epoch else self._scorer
         # Compiling again for evaluation would cost more than it saves, and hold up a stop.
         with torch.compiler.set_stance("force_eager"):
             return {
-                name: self._scorer.mean_loss(batches, advance)
+                name: scorer.mean_loss(batches, advance)
                 for name, batches in self._task.evaluation(self._tokens_per_pass).items()
             }
 

@@ -1,5 +1,6 @@
 """The loss: summed over trained tokens, so that any split into passes adds up to the same."""
 
+import copy
 import logging
 import math
 from collections.abc import Callable, Iterable
@@ -33,6 +34,11 @@ class Scorer:
             was_training = model.training
             self._try_shortcuts(longest_row)
             model.train(was_training)
+
+    def in_float32(self) -> "Scorer":
+        exact = copy.copy(self)
+        exact._dtype = torch.float32
+        return exact
 
     def summed_loss(self, batch: Batch) -> Tensor:
         inputs, targets = self._tensor(batch.inputs), self._tensor(batch.targets).flatten()

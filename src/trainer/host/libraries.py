@@ -18,6 +18,9 @@ def set_up_libraries(threads: int | None) -> None:
         "RAYON_NUM_THREADS": count,
         # MKL may otherwise use fewer threads than asked on a smaller machine, and round otherwise.
         "MKL_DYNAMIC": "FALSE",
+        # oneDNN keeps a kernel for each shape, and passes of records all differ: a leak by default.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+        "LRU_CACHE_CAPACITY": "64",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",

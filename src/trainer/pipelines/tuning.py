@@ -80,7 +80,7 @@ class TuningTask(Task):
             "data": f"{len(self._train):,} to train and {len(self._val):,} to validate; loss on "
             f"{report.trained_tokens:,} of {report.tokens:,} tokens",
             "length": f"{counted(self.steps, 'step')} of {settings.sequences_per_step} records, "
-            f"{self.steps / self.steps_per_epoch:.3g} passes over them",
+            f"{self.steps / self.steps_per_epoch:.2f} passes over them",
         }
 
     def build_model(self) -> "PreTrainedModel":
