@@ -111,6 +111,12 @@ SHAPES = [
     ("prompt/completion", {"prompt": turns(*CHAT[1:4]), "completion": turns(CHAT[4])}, LAST_TURN),
     ("prompt/response", {"Prompt ": "Q", "RESPONSE": "A", "id": [1, {}]}, QA),
     ("question/answer", {"question": "Q", "answer": 0}, row(("user", "Q"), ("answer", "0"))),
+    ("prompt/completion", {"prompt": "Q", "completion": json.dumps(turns(("assistant", "A")))}, QA),
+    (
+        "alpaca",
+        {"system": [{"text": "S"}], "history": '[["Q", "A"]]', "instruction": "R", "output": "B"},
+        TWO_TURNS,
+    ),
     ("input/output", {"input": "Q", "output": "A"}, QA),
     ("text", {"text": "Just text"}, "<s>[Just text<|im_end|>]"),
 ]
@@ -183,7 +189,7 @@ SAVED = {
     "blank-rows.csv": (table().replace("42\r\n", "42\r\n\r\n,\r\n") + ",,,\r\n").encode(),
     "padded.csv": table(("question", "answer", "", ""), extra=("", "")).encode(),
     "all-quoted.csv.gz": gzip.compress(table(quoting=csv.QUOTE_ALL).encode()),
-    "header-twice.csv": table().replace("42\r\n", "42\r\nquestion,answer\r\n").encode(),
+    "header-twice.csv": table().replace("42\r\n", "42\r\nQuestion,Answer\r\n").encode(),
     "array.json": json.dumps(CLEAN, indent=4).replace("\n", "\r\n").encode("utf-16"),
     "mixed.jsonl": "\n\n".join(
         json.dumps(r | {"id": x}) for r, x in zip(CLEAN, [1, "a", [None]], strict=True)
@@ -331,3 +337,53 @@ def test_inspect_needs_no_weights_and_shows_records_as_text(trainer, chat_model,
     rows = write_jsonl(tmp_path / "r.jsonl", [{"question": "\x1b[2J", "answer": "Yes"}])
     shown = trainer("inspect", rows, "--model", tmp_path / "bare").out
     assert "\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[Yes<|im_end|>]]" in shown
+
+
+NUMBERED = {"name": "t.csv", "prompt_field": 1, "response_field": 2}
+
+
+def test_with_numbered_columns_no_first_line_is_guessed_in_silence(inspect):
+    titled = table(before="Exported on a Monday, by the support team\n").encode()
+    assert inspect(titled, **NUMBERED)["sha256"] == inspect(CLEAN)["sha256"]
+    for header in (
+        ("What did they ask?", "What did we say?"),
+        ("The opposite of input?", "Output"),
+    ):
+        facts = inspect(table(header).encode(), **NUMBERED)
+        assert (facts["kept"], "--header yes" in facts["warnings"][0]) == (4, True)
+
+
+def test_stray_quotes_in_a_tsv_neither_join_rows_nor_vanish(inspect):
+    joined = b'prompt\tresponse\n"Open\tA\nQ\tB\nIt is 5"\tC\n'
+    assert inspect(joined, name="t.tsv")["kept"] == 3
+    quoted = b'prompt\tresponse\nSay "it"\t"To be"\n'
+    assert marked(inspect(quoted, name="t.tsv")) == [
+        row(("user", 'Say "it"'), ("answer", '"To be"'))
+    ]
+
+
+def test_parquet_adds_no_arguments_to_a_tool_call(inspect, tmp_path):
+    calls = [{"name": "add", "arguments": {"x": 1}}, {"name": "greet", "arguments": {"who": "you"}}]
+    rows = [
+        {
+            "messages": [
+                *turns(("user", "Q")),
+                {"role": "assistant", "tool_calls": [{"function": call}]},
+            ]
+        }
+        for call in calls
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    assert marked(inspect(tmp_path / "calls.parquet")) == marked(inspect(rows))
+
+
+def test_whatever_is_left_out_is_said(inspect):
+    answer = {"role": "assistant", "content": "A", "thinking": "Hmm"}
+    assert "reasoning" in inspect([{"messages": [*turns(("user", "Q")), answer]}])["warnings"][0]
+    assert "'context'" in inspect([CLEAN[0], CLEAN[1] | {"context": "C"}])["warnings"][0]
+    assert "--max-examples 2" in inspect(CLEAN, max_examples=2)["warnings"][0]
+
+
+def test_the_length_of_a_cut_chat_is_its_whole_length(inspect):
+    chat = [{"messages": turns(*CHAT[1:] * 20)}]
+    assert inspect(chat, seq_len=40)["longest"] == inspect(chat, seq_len=4096)["tokens"]

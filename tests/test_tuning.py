@@ -142,7 +142,7 @@ def test_instruct_saves_and_reports_each_epoch_and_ends_at_its_least_rate(tune, 
 
 
 def test_eval_scores_the_held_out_records_as_the_run_did(tune, trainer, chat_model, records, out):
-    tune(val_fraction=0.2)
+    tune(val_fraction=0.2, data=shutil.copy(records, records.with_suffix(".txt")))
     result, scores = manifest(out)["result"], trainer("eval", out, "--json").json
     assert (scores["split"], scores["loss"]) == ("val", pytest.approx(result["val_loss"]))
     assert result["val_loss"] < result["initial_val_loss"]
@@ -164,7 +164,7 @@ def test_val_data_replaces_the_split(tune, trainer, tmp_path, out):
     )
 
 
-def test_small_updates_to_a_bfloat16_model_are_not_lost(tune, tmp_path, out):
+def test_small_updates_to_a_bfloat16_model_are_not_lost(tune, trainer, tmp_path, out):
     base = save_chat_model(tmp_path / "narrow", dtype=torch.bfloat16)
     tune(model=base, learning_rate=5e-6, dtype="bfloat16")
     name = "model.layers.0.mlp.up_proj.weight"
@@ -172,6 +172,8 @@ def test_small_updates_to_a_bfloat16_model_are_not_lost(tune, tmp_path, out):
         load_file(folder / "model.safetensors")[name] for folder in (base, out / "model")
     )
     assert (before.float() != after).float().mean() > 0.99
+    saved = trainer("eval", out, "--json").json["loss"]
+    assert manifest(out)["result"]["val_loss"] == pytest.approx(saved, rel=1e-6)
 
 
 def test_the_result_keeps_its_template_and_generation_settings_and_gains_a_pad(tune, tmp_path, out):

@@ -60,7 +60,8 @@ def read_json_values(name: str, blocks: Iterator[str]) -> Iterator[tuple[int, ob
             yield line, _next_value(buffer)
         except BadRecordError as error:
             if in_array:  # where the next record starts cannot be told
-                raise InputError(f"{name}, line {line}: {error}") from None
+                remedy = "Mend it: inside a JSON array, not even --skip-bad-records can pass it."
+                raise InputError(f"{name}, line {line}: {error}", remedy) from None
             yield line, error
             buffer.skip_to(_LINE_END)
     if in_array:

@@ -50,7 +50,7 @@ def _parquet_rows(source: Source, advance: Advance) -> Iterator[Row]:
                 advance(size * batch.num_rows // max(1, file.metadata.num_rows))
                 for row in batch.to_pylist():
                     count += 1
-                    yield f"{source.name}, row {count}", row
+                    yield f"{source.name}, row {count}", _without_filler(row)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"{source.name} is not a whole Parquet file: {first_line(error)}"
@@ -64,4 +64,20 @@ def _hub_rows(source: Source) -> Iterator[Row]:
     with hub.loading(f"the data set {source.name}"):
         rows = datasets.load_dataset(name, config or None, split="train", streaming=True)
         for count, row in enumerate(rows, start=1):
-            yield f"{source.name}, row {count}", row
+            yield f"{source.name}, row {count}", _without_filler(row)
+
+
+def _without_filler(value: object, depth: int = 0) -> object:
+    """Arrow gives a nested object the keys of all rows, so a tool call would gain null arguments.
+
+    A record's own fields, and its turns', keep their nulls: there they mean empty.
+    """
+    if isinstance(value, list):
+        return [_without_filler(each, depth) for each in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_filler(each, depth + 1)
+        for key, each in value.items()
+        if each is not None or depth < 2
+    }

@@ -6,14 +6,18 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from trainer.data import json_records
+from trainer.data.fields import plain_name
 from trainer.settings.errors import BadRecordError, InputError
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 200
 _ROWS_ABOVE_A_HEADER = 20
 _LABEL = re.compile(r"(?!\W*\d)[\w/()-]{1,24}( [\w/()-]{1,24}){0,2}")
+# Many TSV writers do not quote. A quote outside such a cell shows that quotes are just text.
+_QUOTED_TSV_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+(?:"(?![^\t\n])|\Z)')
 
 Cells = list[str]
 
@@ -49,12 +53,19 @@ def read_table(
     # Spaces after a delimiter are part of a cell, unless the file was typed as "a, b, c".
     first, delimiter = opening[layout.first_line - 1], layout.delimiter
     is_spaced = first.count(delimiter) == first.count(delimiter + " ")
-    for line, cells in _rows(itertools.chain(opening, lines), delimiter, is_spaced=is_spaced):
+    has_quoting = delimiter != "\t" or '"' not in _QUOTED_TSV_CELL.sub("", "".join(opening))
+    header = layout.header and [plain_name(cell) for cell in layout.header]
+    rows = _rows(
+        itertools.chain(opening, lines), delimiter, is_spaced=is_spaced, has_quoting=has_quoting
+    )
+    for line, cells in rows:
         if line < layout.first_line:
             note(f"{name}: line {line} is taken as a title, and passed over.")
+        elif header and line == layout.first_line:
+            continue
         elif isinstance(cells, BadRecordError):
             yield line, cells
-        elif layout.header and [cell.lstrip(" ") for cell in cells] == layout.header:
+        elif header and len(cells) == len(header) and all(map(_is_named, cells, header)):
             continue  # joined files repeat it
         elif _width(cells) > layout.width:
             problem = f"{_width(cells)} cells, where the table has {layout.width} columns."
@@ -77,7 +88,7 @@ def _find_layout(
     if hints.mode != "no":
         for delimiter, rows in parsed.items():
             for line, cells in rows[:_ROWS_ABOVE_A_HEADER]:
-                if hints.has_needed_names(cells):
+                if hints.has_needed_names(cells) or sum(map(hints.is_usual_name, cells)) > 1:
                     return _Layout(delimiter, line, cells, _width(cells))
 
     def regularity(delimiter: str) -> tuple[int, bool]:
@@ -106,12 +117,10 @@ def _is_header(
 
     if hints.mode != "auto":
         return hints.mode == "yes"
-    if any(map(hints.is_usual_name, cells)):
+    if are_labels(cells) and any(map(hints.is_usual_name, cells)):
         return True
-    if not are_labels(cells):
-        return False
-    shown = ", ".join(cells)
-    if 2 * sum(map(are_labels, below)) < len(below):
+    shown = ", ".join(cell[:30] for cell in cells[:5])
+    if are_labels(cells) and 2 * sum(map(are_labels, below)) < len(below):
         note(f"line {line} ({shown}) is taken as the header; if it is a record, pass --header no.")
         return True
     note(f"line {line} ({shown}) is taken as a record; if it is the header, pass --header yes.")
@@ -129,13 +138,17 @@ def _column_names(layout: _Layout) -> list[str]:
     return names
 
 
+def _is_named(cell: str, name: str) -> bool:
+    return len(cell) < len(name) + 20 and plain_name(cell) == name
+
+
 def _width(cells: Cells) -> int:
     """Spreadsheets pad rows with empty cells."""
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
 def _rows(
-    lines: Iterator[str], delimiter: str, *, is_spaced: bool
+    lines: Iterator[str], delimiter: str, *, is_spaced: bool, has_quoting: bool = True
 ) -> Iterator[tuple[int, Cells | BadRecordError]]:
     """The rows that are not blank. After a broken one, reading goes on at its second line."""
     ahead: deque[str] = deque()
@@ -159,18 +172,25 @@ def _rows(
     while True:
         used = 0
         row: Cells | BadRecordError | None
+        quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
         try:
             reader = csv.reader(
-                record_lines(), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+                record_lines(),
+                delimiter=delimiter,
+                quoting=quoting,
+                strict=True,
+                skipinitialspace=is_spaced,
             )
             row = next(reader, None)
         except csv.Error as error:
-            used = 1
-            if delimiter == "\t":  # many TSV writers do not quote, so a quote is just text
-                row = ahead[0].removesuffix("\n").split("\t")
-            else:
-                remedy = 'A quote inside a quoted cell is written twice: "".'
-                row = BadRecordError(f"a quoted cell does not end properly ({error}).", remedy)
+            remedy = 'A quote inside a quoted cell is written twice: "".'
+            row, used = BadRecordError(f"a quoted cell does not end properly ({error}).", remedy), 1
+        if (
+            delimiter == "\t"
+            and row
+            and (isinstance(row, BadRecordError) or _are_rows(ahead, used, len(row)))
+        ):
+            row, used = ahead[0].removesuffix("\n").split("\t"), 1
         if row is None:
             return
         if isinstance(row, BadRecordError) or _width(row):
@@ -178,6 +198,12 @@ def _rows(
         number += used
         for _ in range(used):
             ahead.popleft()
+
+
+def _are_rows(lines: deque[str], count: int, width: int) -> bool:
+    """Whether stray quotes have joined lines that are each a whole row."""
+    spanned = itertools.islice(lines, count)
+    return count > 1 and width > 1 and all(line.count("\t") == width - 1 for line in spanned)
 
 
 def _lines(name: str, blocks: Iterator[str]) -> Iterator[str]:

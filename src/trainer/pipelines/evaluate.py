@@ -56,7 +56,7 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
         elif data.endswith(".bin"):
             tokens_file = open_split(Path(data), dtype_for(saved.vocab_size), saved.vocab_size)
             scored = _of_stream("all", tokens_file.tokens, saved.tokenizer, settings, saved)
-        elif not saved.is_of_plain_text and records.holds_records(data):
+        elif _is_records(data, saved):
             scored = _of_records(
                 records.RecordReader(data, settings, display), settings, saved, cache
             )
@@ -112,6 +112,12 @@ def _with_settings_of_run(resolved: Resolved[EvalSettings], saved: SavedModel) -
         name: recorded[name] for name in names if name in recorded and not resolved.is_given(name)
     }
     return resolved.changed("run", **taken).settings
+
+
+def _is_records(data: str, saved: SavedModel) -> bool:
+    own = [saved.run.settings[name] for name in ("data", "val_data")] if saved.run else []
+    is_own = any(name and Path(name).resolve() == Path(data).resolve() for name in own)
+    return not saved.is_of_plain_text and (is_own or records.holds_records(data))
 
 
 def _of_records(

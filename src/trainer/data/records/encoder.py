@@ -58,21 +58,27 @@ class Encoder:
         if record.has_an_empty_side():
             return None
         if not self._train_on_all:
-            return self._cut(self._answer_rows(record))
+            return self._cut(*self._answer_rows(record))
         messages = self._chat.fitted(record.messages)
         text = self._chat.render(messages, record.tools, for_answer=False)
         self._chat.require_tools_shown(messages, record.tools, text)
         ids = self._ids(text if self._chat.end_token in text else text + self._chat.end_token)
         return self._cut([Row(ids, [True] * len(ids))])
 
-    def _answer_rows(self, record: Conversation) -> list[Row]:
-        """Built in ids, so that the ids of each prompt at inference are a prefix of its row."""
-        rows = [Row()]
+    def _answer_rows(self, record: Conversation) -> tuple[list[Row], int]:
+        """Built in ids, so that the ids of each prompt at inference are a prefix of its row.
+
+        Also returns the whole length, where rows were left unbuilt because they cannot fit.
+        """
+        rows, length, loses_reasoning = [Row()], 0, False
         for index in record.answers():
             prompt, answer = self._chat.exchange(record, index)
             prompt_ids, both = self._ids(prompt), self._ids(prompt + answer)
             if prompt_ids[: len(rows[-1].ids)] != rows[-1].ids:
                 rows.append(Row())
+            loses_reasoning |= (
+                record.messages[index].get("reasoning_content", "").strip() not in answer
+            )
             row = rows[-1]
             row.add(prompt_ids[len(row.ids) :], trained=False)
             merged_across = both[: len(prompt_ids)] != prompt_ids
@@ -81,12 +87,15 @@ class Encoder:
             )
             row.add(answer_ids or self._ids(self._chat.end_token), trained=True)
             if len(prompt_ids) >= self._seq_len:
-                break  # no later answer fits either
+                length = len(self._ids("".join(self._chat.exchange(record, record.answers()[-1]))))
+                break
+        if loses_reasoning:
+            self.remarks["have reasoning that the template leaves out"] += 1
         if len(rows) > 1:
             self.remarks[
                 "are split into a row for each answer, as the template rewrites turns"
             ] += 1
-        return rows
+        return rows, length
 
     def _text_row(self, text: str) -> Row:
         ids, start, end = self._ids(text), self._tokenizer.start_ids, self._tokenizer.end_id
@@ -94,11 +103,11 @@ class Encoder:
         ids += [] if end is None or ids[-1:] == [end] else [end]
         return Row(ids, [True] * len(ids))
 
-    def _cut(self, rows: list[Row]) -> Example:
+    def _cut(self, rows: list[Row], whole_length: int = 0) -> Example:
         limit = self._seq_len
         # Nothing comes before a row's first token, so it cannot be trained.
         kept = [Row(row.ids[:limit], [False, *row.trained[1:limit]]) for row in rows]
-        length = max(len(row.ids) for row in rows)
+        length = max(whole_length, *(len(row.ids) for row in rows))
         return Example([row for row in kept if any(row.trained)], length, length > limit)
 
     def _tidy(self, record: Conversation) -> None:

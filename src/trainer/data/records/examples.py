@@ -131,6 +131,9 @@ class _Writer:
                 self._count("cut", where)
             self._write(key, example)
             if self._report.kept == self._reader.settings.max_examples:
+                findings.notes.append(
+                    f"Reading stops at --max-examples {self._report.kept}; 0 reads all records."
+                )
                 break
         return self._finish(findings)
 
@@ -159,7 +162,7 @@ class _Writer:
     def _finish(self, findings: Findings) -> Report:
         report, counts = self._report, self._counts + Counter(broken=findings.broken)
         report.shape = ", ".join(findings.shapes)
-        report.unused_fields = findings.unused_fields
+        report.unused_fields = list(findings.unused_fields)
         report.dropped_for = {reason: counts[reason] for reason in _REASONS}
         report.dropped, report.truncated = sum(report.dropped_for.values()), counts["cut"]
         report.records = report.kept + report.dropped
@@ -182,6 +185,8 @@ class _Writer:
                 f"Cut {share(report.truncated)} to --seq-len {report.seq_len}, end token and all; "
                 f"the longest has {report.longest:,} tokens. First: {self._first['cut']}"
             )
+        for name in sorted({"context", "input"} & set(report.unused_fields)):
+            report.warnings.append(f"The field {name!r} is not part of the prompt in this shape.")
         remarks = sorted(self._encoder.remarks.items())
         report.warnings += [f"{share(count)} {remark}." for remark, count in remarks]
         return report

@@ -25,7 +25,7 @@ class Conversation:
     untrained: set[int] = field(default_factory=set)  # answers that are only context
 
     def extend(self, turns: object, where: str, *, trained: bool = True) -> None:
-        turns = _structure(turns, where)
+        turns = structure(turns, where)
         if not isinstance(turns, list | None):
             raise BadRecordError(f"the field {where!r} does not hold a list of turns.")
         for index, turn in enumerate(turns or []):
@@ -34,7 +34,7 @@ class Conversation:
                 self.messages.append(_message(fields))
             except BadRecordError as error:
                 raise BadRecordError(f"{where}[{index}]: {error}") from None
-            if not trained or fields.get("weight") == 0:
+            if not trained or fields.get("weight") in (0, "0"):
                 self.untrained.add(len(self.messages) - 1)
 
     def add(self, role: str, content: str) -> None:
@@ -57,7 +57,7 @@ class Conversation:
 
 
 def read_tools(value: object) -> list[Any]:
-    tools = _structure(value, "tools") or []
+    tools = structure(value, "tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRecordError("the field 'tools' does not hold a list of schemas.")
     schemas = [tool.get("function") or tool for tool in tools]
@@ -75,18 +75,20 @@ def _message(turn: Fields) -> Message:
     content = turn.get(content_field) if calls else turn.require(content_field)
     if spelt == "function_call":
         calls, content = content, None
-    message: Message = {"role": _ROLES[spelt], "content": _content(content, content_field)}
-    if calls := _structure(calls, "tool_calls"):
+    message: Message = {"role": _ROLES[spelt], "content": content_text(content, content_field)}
+    if calls := structure(calls, "tool_calls"):
         message["tool_calls"] = [
             _call(each) for each in (calls if isinstance(calls, list) else [calls])
         ]
     for name in ("name", "tool_call_id", *_REASONING):
         if text := as_text(turn.get(name), name):
             message[name] = text
+            if name in _REASONING:
+                message.setdefault("reasoning_content", text)
     return message
 
 
-def _content(content: object, name: str) -> str:
+def content_text(content: object, name: str) -> str:
     if not isinstance(content, list):
         return as_text(content, name)
     texts = []
@@ -101,13 +103,15 @@ def _call(call: object) -> dict[str, Any]:
     outer = Fields(call)
     function = Fields(outer.get("function") or call)
     # Templates write the arguments out as JSON, so text would be quoted twice.
-    arguments = _structure(function.get("arguments"), "arguments") or {}
+    arguments = (
+        structure(function.get("arguments") or function.get("parameters"), "arguments") or {}
+    )
     name = as_text(function.require("name"), "name")
     identity = {"id": outer.get("id")} if outer.get("id") else {}
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _structure(value: object, name: str) -> object:
+def structure(value: object, name: str) -> object:
     """Tables, and some exports, hold lists and objects as JSON text."""
     if not isinstance(value, str):
         return value

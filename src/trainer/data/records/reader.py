@@ -15,6 +15,7 @@ from trainer.settings.records import RecordSettings
 
 DEMO = "builtin:lighthouse"  # model-written questions and answers
 _MOST_PROBLEMS_SHOWN = 3
+_MOST_FIELDS_SHOWN = 30
 
 T = TypeVar("T")
 
@@ -23,8 +24,8 @@ T = TypeVar("T")
 class Findings:
     """What reading met besides good records."""
 
-    shapes: list[str] = dataclasses.field(default_factory=list)
-    unused_fields: list[str] = dataclasses.field(default_factory=list)
+    shapes: dict[str, None] = dataclasses.field(default_factory=dict)  # as ordered sets
+    unused_fields: dict[str, None] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
     broken: int = 0
     problems: list[str] = dataclasses.field(default_factory=list)  # of the first broken records
@@ -64,16 +65,14 @@ class RecordReader:
                 for where, row in rows:
                     try:
                         fields = Fields(row)
-                        shape = shape or self._shape_of(fields, findings)
+                        if shape is None:
+                            shape = find_shape(fields, self.settings)
+                            findings.shapes[shape.name] = None
+                        if len(findings.unused_fields) < _MOST_FIELDS_SHOWN:
+                            findings.unused_fields |= dict.fromkeys(shape.unused(fields))
                         yield where, use(shape.read(fields))
                     except BadRecordError as error:
                         self._meet_broken(f"{where}: {error}", shape is not None, findings)
-
-    def _shape_of(self, fields: Fields, findings: Findings) -> Shape:
-        shape = find_shape(fields, self.settings)
-        findings.shapes = list(dict.fromkeys([*findings.shapes, shape.name]))
-        findings.unused_fields = list(dict.fromkeys(findings.unused_fields + shape.unused(fields)))
-        return shape
 
     def _meet_broken(self, problem: str, others_may_be_good: bool, findings: Findings) -> None:
         if not self.settings.skip_bad_records:

@@ -1,10 +1,11 @@
 """Recognising what a file's fields mean, and reading each record accordingly."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.data.fields import Fields, as_text, plain_name
-from trainer.data.records.messages import Conversation, read_tools
+from trainer.data.records.messages import Conversation, content_text, read_tools, structure
 from trainer.data.tables import HeaderHints
 from trainer.settings.errors import BadRecordError
 from trainer.settings.records import RecordSettings
@@ -24,8 +25,8 @@ class Shape:
             return as_text(values[0], self.needed[0])
         record = Conversation([], read_tools(fields.get("tools") or fields.get("functions")))
         for name in _SYSTEM:
-            if isinstance(system := fields.get(name), str) and system.strip():
-                record.add("system", as_text(system, name))
+            if (system := content_text(fields.get(name), name)).strip():
+                record.add("system", system)
         if len(values) == 1:
             record.extend(values[0], self.needed[0])
         else:
@@ -35,12 +36,17 @@ class Shape:
     def unused(self, fields: Fields) -> list[str]:
         used = {*self.needed, *self.context}
         if self.name != "text":
-            used |= {*_SYSTEM, "tools", "functions"}
+            used |= {
+                *_SYSTEM,
+                "tools",
+                "functions",
+                *(["history"] if self.name == "alpaca" else []),
+            }
         return [name for name in fields.names if name not in used]
 
     def _add_pair(self, record: Conversation, fields: Fields, *pair: object) -> None:
         for role, name, value in zip(("user", "assistant"), self.needed, pair, strict=True):
-            if isinstance(value, list) and value and isinstance(value[0], dict):
+            if _holds_turns(value):
                 record.extend(value, name, trained=role == "assistant")
                 continue
             texts = [as_text(value, name)]
@@ -50,7 +56,7 @@ class Shape:
             record.add(role, "\n\n".join(text for text in texts if text.strip()))
 
     def _add_history(self, record: Conversation, fields: Fields) -> None:
-        history = fields.get("history") if self.name == "alpaca" else None
+        history = structure(fields.get("history"), "history") if self.name == "alpaca" else None
         for exchange in history if isinstance(history, list) else []:
             if not isinstance(exchange, list) or len(exchange) != 2:
                 raise BadRecordError("the field 'history' does not hold [prompt, answer] pairs.")
@@ -59,13 +65,14 @@ class Shape:
 
 
 _SYSTEM = ("system", "system_prompt")
+_TURNS_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"role"\s*:\s*"(system|user|assistant)"')
 _CHATS = (
     Shape("messages", ("messages",)),
     Shape("sharegpt", ("conversations",)),
     Shape("messages", ("conversation",)),
 )
 _PAIRS = (
-    Shape("alpaca", ("instruction", "output"), ("input",)),
+    Shape("alpaca", ("instruction", "output"), ("context", "input")),
     Shape("instruction/context/response", ("instruction", "response"), ("context", "input")),
     Shape("prompt/completion", ("prompt", "completion")),
     Shape("prompt/response", ("prompt", "response")),
@@ -115,6 +122,12 @@ def header_hints(settings: RecordSettings) -> HeaderHints:
         return len(shape.needed) == 1 or not any(map(str.isdecimal, given))
 
     return HeaderHints(settings.header, has_needed_names, lambda cell: plain_name(cell) in usual)
+
+
+def _holds_turns(value: object) -> bool:
+    if isinstance(value, str):  # as a table's cell holds them
+        return _TURNS_AS_TEXT.match(value) is not None
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def _named(given: str | None, fields: Fields) -> list[str]:
