@@ -64,13 +64,11 @@ class Loop:
             )
         is_bad = progress.grad_norm is None or not self._is_sane(progress.loss)
         progress.bad_steps = before.bad_steps + 1 if is_bad else 0
-        self._display.stepped(
-            progress.step,
-            self._task.steps,
-            progress.loss,
-            self._pace.rate,
-            self._eta(progress.step),
-        )
+        if not may_compile:  # that step says nothing about the pace
+            eta = self._eta(progress.step)
+            self._display.stepped(
+                progress.step, self._task.steps, progress.loss, self._pace.rate, eta
+            )
         return progress
 
     def _conclude(self, progress: Progress) -> None:
