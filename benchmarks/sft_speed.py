@@ -31,6 +31,8 @@ def peer_options(batch: int, *, bf16: bool) -> str:
 
 CASES = {
     "trl-float32": peer_options(1, bf16=False),
+    "trl-float32-batch-2": peer_options(2, bf16=False),
+    "trl-float32-batch-4": peer_options(4, bf16=False),
     "ours-float32": "--dtype float32 --no-gradient-checkpointing",
     "trl-bfloat16": peer_options(1, bf16=True),
     "trl-bfloat16-batch-2": peer_options(2, bf16=True),
