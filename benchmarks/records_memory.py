@@ -1,4 +1,7 @@
-"""Time and peak memory of reading and tokenising many records, made by numbering a file's own."""
+"""Time and peak memory of `sft --dry-run` on many records, made by numbering a file's own.
+
+That reads, tokenises, splits and hashes them: all that a run does before its weights load.
+"""
 
 import argparse
 import itertools
@@ -26,6 +29,12 @@ if __name__ == "__main__":
                     numbered = row | {"instruction": f"{number}. {row['instruction']}"}
                     file.write(("," if number else "[") + json.dumps(numbered))
                 file.write("]")
-            run = measure(*TRAINER, "inspect", path, "--model", arguments.model, "--json")
-        kept = json.loads(run.output)["kept"]
-        print(f"{kept:>9,} records: {run.seconds:6.1f} s, {run.peak_mib:5.0f} MiB", flush=True)
+            model = ("--model", arguments.model)
+            out = Path(work, "run")
+            run = measure(*TRAINER, "sft", "--data", path, *model, "--out", out, "--dry-run")
+            found = json.loads(measure(*TRAINER, "inspect", path, *model, "--json").output)
+        print(
+            f"{found['kept']:>9,} records, {found['tokens']:>11,} tokens: "
+            f"{run.seconds:6.1f} s, {run.peak_mib:5.0f} MiB",
+            flush=True,
+        )

@@ -1,11 +1,13 @@
 """`trainer sft` and `trainer instruct`."""
 
+import hashlib
 import io
 import json
 import random
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from helpers import (
@@ -57,7 +59,7 @@ def test_the_defaults_are_the_documented_ones():
 
 
 def selection_of(keys):
-    examples = Examples(Report(), np.array(keys, np.uint64), np.empty(0), np.empty(0))
+    examples = Examples(Report(), np.array(keys, np.uint64), np.empty(0), np.empty(0), None)
     return Selection(examples, np.arange(len(keys)))
 
 
@@ -82,6 +84,18 @@ def test_a_duplicate_never_straddles_the_split_and_training_is_never_empty(keys,
     assert sorted(train + val) == sorted(keys)
     assert train
     assert not set(train) & set(val)
+
+
+@pytest.mark.parametrize("chosen", [[], [0], [3], [0, 2, 3], [2, 0]])
+def test_a_split_is_hashed_without_bringing_its_tokens_into_memory(tmp_path, chosen):
+    path, ends = tmp_path / "tokens.bin", np.array([3, 5000, 5002, 9000], np.uint64)
+    tokens = np.arange(9000, dtype="<u4")
+    tokens.tofile(path)
+    examples = Examples(Report(), ends, ends, np.memmap(path, "<u4", "r"), path)
+    pieces = np.split(tokens, ends.tolist())
+    expected = hashlib.sha256(b"".join(pieces[index].tobytes() for index in chosen))
+    assert Selection(examples, np.array(chosen, np.int64)).sha256 == expected.hexdigest()
+    assert [m.rss for m in psutil.Process().memory_maps() if m.path == str(path)] == [0]
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)

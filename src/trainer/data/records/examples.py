@@ -58,6 +58,7 @@ class Examples:
     keys: npt.NDArray[np.uint64]  # a hash of each record's content, whatever the tokenizer
     _ends: npt.NDArray[np.uint64]
     _tokens: Ids
+    _path: Path
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -68,6 +69,16 @@ class Examples:
 
     def count_tokens(self, indices: npt.NDArray[np.int64]) -> int:
         return int(np.diff(self._ends, prepend=np.uint64(0))[indices].sum())
+
+    def sha256(self, indices: npt.NDArray[np.int64]) -> str:
+        """Read from the file: through the map, every page would stay in this process's memory."""
+        bounds = np.insert(self._ends, 0, 0) * self._tokens.itemsize
+        digest = hashlib.sha256()
+        with self._path.open("rb") as file:
+            for start, end in zip(bounds[indices], bounds[indices + 1], strict=True):
+                file.seek(start)
+                digest.update(file.read(end - start))
+        return digest.hexdigest()
 
 
 def read_examples(
@@ -99,7 +110,7 @@ def _open(folder: Path) -> Examples:
     report = Report(**stored["report"])
     index = np.fromfile(folder / _INDEX, np.uint64).reshape(-1, 2)
     tokens = np.memmap(folder / _TOKENS, "<u4", "r") if report.kept else np.empty(0, np.uint32)
-    return Examples(report, index[:, 0], index[:, 1], np.asarray(tokens))
+    return Examples(report, index[:, 0], index[:, 1], np.asarray(tokens), folder / _TOKENS)
 
 
 class _Writer:

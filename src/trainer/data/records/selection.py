@@ -1,6 +1,5 @@
 """Some of a file's examples: held out or trained on, shuffled, and packed into passes."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,10 +32,7 @@ class Selection:
     @property
     def sha256(self) -> str:
         """Of the ids and masks. For a whole file, it is the hash that `inspect` shows."""
-        digest = hashlib.sha256()
-        for row in self.rows(self.indices):
-            digest.update(row.data)
-        return digest.hexdigest()
+        return self.examples.sha256(self.indices)
 
     def split(self, fraction: float | None) -> tuple["Selection", "Selection"]:
         """Training and validation, by content: no seed, and duplicates stay together."""
