@@ -3,6 +3,7 @@
 import http.server
 import os
 import re
+import shutil
 import subprocess
 import threading
 
@@ -14,7 +15,10 @@ from transformers import AutoTokenizer
 
 class Refusing(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.asked.append(self.path)
         status, code = (401, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
+        if "outage" in self.path:
+            status, code = 503, "Unavailable"
         self.send_response(status)
         self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", "0")
@@ -29,8 +33,9 @@ class Refusing(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
+        server.url, server.asked = f"http://127.0.0.1:{server.server_port}", []
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
+        yield server
         server.shutdown()
 
 
@@ -47,7 +52,7 @@ def test_a_name_that_cannot_be_had_says_why(start, hub, text, out, name, offline
     ran = subprocess.run(
         command(*(word.format(text) for word in start.split()), name, "--out", out),
         env=os.environ
-        | {"HF_ENDPOINT": hub, "HF_HUB_OFFLINE": offline, "HF_HOME": str(out) + "-hf"},
+        | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": offline, "HF_HOME": str(out) + "-hf"},
         capture_output=True,
         text=True,
     )
@@ -56,6 +61,24 @@ def test_a_name_that_cannot_be_had_says_why(start, hub, text, out, name, offline
         True,
         False,
     )
+
+
+@pytest.mark.parametrize("start", ["prepare {text} --tokenizer", "sft --data {records} --model"])
+def test_in_an_outage_a_cached_name_works_after_one_request(
+    start, hub, chat_model, text, records, tmp_path, out
+):
+    cached, commit = tmp_path / "hf/hub/models--a--outage", "0123456789" * 4
+    shutil.copytree(chat_model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    words = [word.format(text=text, records=records) for word in start.split()]
+    subprocess.run(
+        command(*words, "a/outage", "--out", out),
+        env=os.environ
+        | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "hf")},
+        check=True,
+    )
+    assert len([path for path in hub.asked if "outage" in path]) == 1
 
 
 def test_a_hub_tokenizer_stands_in_for_a_missing_meta_file(gpt, text, tmp_path, out):

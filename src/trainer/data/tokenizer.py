@@ -78,7 +78,10 @@ class Tokenizer:
                 f"--tokenizer {name}: there is no such file or folder.",
                 "Give char, bytes, bpe:N, a name on the hub, or a folder with a tokenizer.",
             )
-        if tokenizer := cls._through_transformers(name, None, trust_remote_code=False):
+        commit = None
+        if not path.is_dir():
+            commit = hub.download(name, None, hub.SMALL_FILES, "tokenizer").name
+        if tokenizer := cls._through_transformers(name, commit, trust_remote_code=False):
             return tokenizer
         raise InputError(f"--tokenizer {name} holds no tokenizer.json, nor files to make one.")
 
@@ -100,8 +103,13 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         with hub.loading(f"the tokenizer of {name}"), tempfile.TemporaryDirectory() as folder:
+            # By name, which transformers' choice of class depends on. The files are in the cache,
+            # and asking an unreachable hub again takes minutes; only remote code may need more.
             loaded = AutoTokenizer.from_pretrained(
-                name, revision=revision, trust_remote_code=trust_remote_code
+                name,
+                revision=revision,
+                trust_remote_code=trust_remote_code,
+                local_files_only=not trust_remote_code,
             )
             for key in ("is_local", "local_files_only"):  # how it was loaded is no part of it
                 loaded.init_kwargs.pop(key, None)

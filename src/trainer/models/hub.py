@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainer.settings.errors import InputError, TrainerError, first_line
 
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _NETWORK_ERRORS = {
     "ConnectionError",
     "TimeoutError",
@@ -21,11 +22,11 @@ def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
 
 
-def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
     """The cache's folder for that commit, with the matching files in it."""
     from huggingface_hub import snapshot_download
 
-    with loading(f"the model {name}"):
+    with loading(f"the {kind} {name}"):
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 

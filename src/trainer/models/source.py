@@ -17,7 +17,6 @@ from trainer.settings.errors import InputError
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _USUAL_CONTEXT = 2048
 
@@ -119,7 +118,7 @@ def find_model(
         raise InputError(
             f"{name} is not a folder.", "Give a run, a model folder or a name on the hub."
         )
-    folder = hub.download(name, revision, _SMALL_FILES + ["*.py"] * trust_remote_code)
+    folder = hub.download(name, revision, hub.SMALL_FILES + ["*.py"] * trust_remote_code)
     return ModelSource(folder, None, name, trust_remote_code)
 
 
