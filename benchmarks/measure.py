@@ -1,10 +1,12 @@
 """Timing whole processes, for the benchmarks."""
 
+import json
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 TRAINER = (sys.executable, "-m", "trainer")
 
@@ -26,3 +28,16 @@ def measure(*command: object) -> Measured:
     if process.returncode:
         sys.exit(f"Exit status {process.returncode} from: {' '.join(map(str, command))}")
     return Measured(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
+
+
+def logged_steps(run: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def seconds_in_steps(run: Path) -> float:
+    steps = logged_steps(run)
+    before = [0, *(step["tokens"] for step in steps)]
+    return sum(
+        (step["tokens"] - done) / step["tokens_per_second"]
+        for step, done in zip(steps, before, strict=False)
+    )

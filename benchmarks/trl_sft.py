@@ -1,6 +1,6 @@
 """The peer: TRL's SFTTrainer for one epoch. Prints the seconds spent in steps, and the losses.
 
-python trl_sft.py MODEL ROWS.jsonl '{"per_device_train_batch_size": 1}'
+python trl_sft.py sft|lora MODEL ROWS.jsonl '{"per_device_train_batch_size": 1}'
 """
 
 import json
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -26,7 +27,9 @@ class StepClock(TrainerCallback):
         self.seconds += time.perf_counter()
 
 
-def main(model: str, rows: str, options: str) -> None:
+def main(pipeline: str, model: str, rows: str, options: str) -> None:
+    settings = json.loads(options)
+    adapter = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     chats = [
         {
             "messages": [
@@ -40,20 +43,24 @@ def main(model: str, rows: str, options: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         config = SFTConfig(
             out,
-            model_init_kwargs={"dtype": torch.float32},
+            model_init_kwargs={"dtype": getattr(torch, settings.pop("weights", "float32"))},
             assistant_only_loss=True,
             max_length=512,
             num_train_epochs=1,
-            learning_rate=5e-6,
+            learning_rate=2e-4 if pipeline == "lora" else 5e-6,
             lr_scheduler_type="constant",
             use_cpu=True,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
-            **json.loads(options),
+            **settings,
         )
         result = SFTTrainer(
-            model, config, train_dataset=Dataset.from_list(chats), callbacks=[clock]
+            model,
+            config,
+            train_dataset=Dataset.from_list(chats),
+            callbacks=[clock],
+            peft_config=adapter if pipeline == "lora" else None,
         ).train()
     print(json.dumps({"seconds": clock.seconds, "loss": result.training_loss}))
 

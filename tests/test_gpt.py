@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer.engine import learner
-from trainer.host import devices
+from trainer.host import devices, memory
 
 RECIPES = [{"arch": "modern", "optimizer": "muon"}, {"arch": "gpt2", "optimizer": "adamw"}]
 
@@ -262,8 +262,8 @@ def test_a_gpu_preset_on_a_cpu_says_how_long_and_what_suits(trainer, data, out):
 
 
 def test_short_memory_shrinks_the_pass_and_keeps_the_step(gpt, out, monkeypatch):
-    monkeypatch.setattr(devices, "memory_of", lambda _: 470 << 20)
-    assert "tokens a pass" in gpt(batch_size=512, max_steps=1).err
+    monkeypatch.setattr(memory, "resident_memory", lambda: 0)  # the tests' own is not the run's
+    assert "tokens a pass" in gpt(batch_size=512, max_steps=1, memory_limit="470MiB").out
     assert manifest(out)["settings"]["tokens_per_pass"] < 512 * 16
     assert lines(out / "metrics.jsonl")[0]["tokens"] == 512 * 2 * 16
 

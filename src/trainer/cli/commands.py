@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -15,12 +16,14 @@ import click
 from trainer.cli.display import Output, aligned, write_result
 from trainer.cli.inspection import describe
 from trainer.cli.options import SettingsCommand
+from trainer.host.libraries import give_way, set_up_libraries
 from trainer.host.signals import StopRequest
 from trainer.settings import files
 from trainer.settings.declare import Settings
 from trainer.settings.errors import InputError, TrainerError, suggest
 from trainer.settings.gpt import GptSettings
 from trainer.settings.layers import Resolved, resolve, unknown_variables
+from trainer.settings.lora import LoraSettings
 from trainer.settings.records import InspectSettings, InstructSettings, SftSettings
 from trainer.settings.tools import EvalSettings, PrepareSettings, SampleSettings
 from trainer.settings.training import TrainSettings
@@ -57,6 +60,14 @@ PIPELINES = {
         "Teach a base model to answer prompts.",
         "trainer instruct --data questions.csv --out runs/answers --model runs/books",
     ),
+    "lora": Pipeline(
+        LoraSettings,
+        "LoraTask",
+        "Train a LoRA adapter, also for a model far larger than memory.\n\n"
+        "With a NAME, it trains on NAME.jsonl in the folder --data, or as adapters.yaml there "
+        "says, into OUT/NAME.",
+        "trainer lora --data chats.jsonl --out runs/chats --preset offload --memory-limit 2GiB",
+    ),
 }
 
 
@@ -71,7 +82,8 @@ class Commands:
             SettingsCommand(
                 name,
                 pipeline.settings,
-                partial(self._train, name),
+                self._lora if name == "lora" else partial(self._pipeline, name),
+                [click.Argument(["name"], required=False)] if name == "lora" else [],
                 help=f"{pipeline.help}\n\n\b\nExample: {pipeline.example}",
                 epilog="Each flag is also a variable (TRAINER_MAX_STEPS) and a key in --config "
                 "(max_steps). A preset comes before the defaults shown here. "
@@ -132,14 +144,28 @@ class Commands:
         self._output.use(getattr(resolved.settings, "log_format", "auto"))
         for warning in unknown_variables(sorted(own | tolerated)):
             log.warning("%s", warning)
-        from trainer.host.libraries import set_up_libraries
-
         set_up_libraries(getattr(resolved.settings, "threads", None))
         return resolved
 
-    def _train(self, name: str, flags: Mapping[str, str]) -> None:
-        resolved = self._resolve(name, PIPELINES[name].settings, flags)
-        settings, display = resolved.settings, self._output.display
+    def _pipeline(self, name: str, flags: Mapping[str, str]) -> None:
+        self._train(self._resolve(name, PIPELINES[name].settings, flags))
+
+    def _lora(self, name: str | None, flags: Mapping[str, str]) -> None:
+        if name is not None:
+            if flags.get("adapter", name) != name:
+                raise InputError(f"{name} and --adapter disagree.", "Keep one of them.")
+            if Path(name).name != name or Path(name).suffix in (".jsonl", ".json", ".csv"):
+                raise InputError(f"{name} is a path, not an adapter's name.", "Give it as --data.")
+            flags = {**flags, "adapter": name}
+        resolved = self._resolve("lora", LoraSettings, flags)
+        from trainer.cli.lora import LoraCommand
+
+        LoraCommand(self._stop, self._output.display, self._train).run(resolved, flags)
+
+    def _train(self, resolved: Resolved[TrainSettings]) -> None:
+        name, settings, display = resolved.command, resolved.settings, self._output.display
+        if settings.priority == "idle" and not settings.dry_run:
+            give_way()
         from trainer.pipelines.launch import evaluate_only, launch
 
         task = getattr(importlib.import_module(f"trainer.pipelines.{name}"), PIPELINES[name].task)
@@ -177,7 +203,7 @@ class Commands:
         from trainer.pipelines.sample import sample
 
         prompts = _typed_prompts(settings.prompt) if settings.chat else [settings.prompt]
-        for result in sample(run, settings, prompts):
+        for result in sample(run, settings, prompts, self._output.display):
             write_result(json.dumps(result) if settings.json else result["text"])
 
     def _evaluate(self, run: str, flags: Mapping[str, str]) -> None:

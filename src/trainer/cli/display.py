@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from trainer.host.units import format_duration
+from trainer.host.memory import resident_memory
+from trainer.host.units import format_bytes, format_duration
 from trainer.runs.display import Advance, Display
 from trainer.runs.journal import timestamp
 from trainer.settings.errors import TrainerError
@@ -44,6 +45,14 @@ def format_loss(loss: float | None) -> str:
     return "not finite" if loss is None else f"{loss:.4f}"
 
 
+def format_rate(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 10 else 1}f} tokens/s"
+
+
+def memory_now() -> str:
+    return format_bytes(resident_memory())
+
+
 class PlainDisplay(Display):
     def __init__(self) -> None:
         self._last_line = time.monotonic()
@@ -64,8 +73,9 @@ class PlainDisplay(Display):
             nonlocal done, last_said
             done += amount
             if time.monotonic() - last_said > _SECONDS_OF_SILENCE:
-                last_said = time.monotonic()
-                self.message("info", f"{label}: {done / total:.0%}" if total else f"{label}...")
+                last_said = self._last_line = time.monotonic()
+                share = f"{min(1, done / total):.0%}, " if total else ""
+                self.message("info", f"{label}: {share}memory {memory_now()}")
 
         yield advance
 
@@ -86,7 +96,8 @@ class PlainDisplay(Display):
                 parts.append(f"{name} {metrics[name]:.4f}")
         parts.append(f"lr {metrics['learning_rate']:.2e}")
         if metrics["tokens_per_second"]:
-            parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
+            parts.append(format_rate(metrics["tokens_per_second"]))
+        parts.append(f"memory {memory_now()}")
         if self._eta is not None and metrics["step"] < self._steps:
             parts.append(f"ETA {format_duration(self._eta)}")
         self._print("  ".join(parts))
@@ -108,7 +119,9 @@ class JsonDisplay(PlainDisplay):
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
         eta = None if self._eta is None else round(self._eta, 1)
-        self._print(_json_line("step", {**metrics, "eta_seconds": eta}))
+        self._print(
+            _json_line("step", {**metrics, "eta_seconds": eta, "memory_bytes": resident_memory()})
+        )
 
     def sample(self, text: str) -> None:
         self._print(_json_line("sample", {"text": text}))

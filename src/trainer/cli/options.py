@@ -13,6 +13,7 @@ _GROUP_ORDER = (
     "Settings",
     "Run",
     "Model",
+    "Adapter",
     "Length and batches",
     "Reading files",
     "Optimizer",

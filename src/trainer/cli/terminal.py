@@ -6,15 +6,28 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TaskID,
+    TaskProgressColumn,
+    TextColumn,
+)
 from rich.table import Column
 from rich.text import Text
 
-from trainer.cli.display import PlainDisplay, format_loss
+from trainer.cli.display import PlainDisplay, format_loss, format_rate, memory_now
 from trainer.host.units import format_duration
 from trainer.runs.display import Advance
 
 _STYLES = {"warning": "yellow", "error": "red"}
+
+
+class _MemoryColumn(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text(memory_now())
 
 
 class TerminalDisplay(PlainDisplay):
@@ -26,6 +39,7 @@ class TerminalDisplay(PlainDisplay):
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TaskProgressColumn(),
             TextColumn("{task.fields[detail]}"),
+            _MemoryColumn(),
             console=self._console,
             refresh_per_second=4,
             transient=True,
@@ -66,8 +80,7 @@ class TerminalDisplay(PlainDisplay):
                 description=f"step {step}/{steps}",
                 completed=step,
                 total=steps,
-                detail=f"loss {format_loss(loss)}  {rate:,.0f} tokens/s  "
-                f"ETA {format_duration(eta)}",
+                detail=f"loss {format_loss(loss)}  {format_rate(rate)}  ETA {format_duration(eta)}",
             )
 
     def logged(self, metrics: Mapping[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """The output layer fused with the loss, a chunk of positions at a time.
 
 The logits of a whole pass, with their softmax and gradient, can outweigh the model. Here each
-chunk's gradient is taken at once, so that one chunk is all that ever exists.
+chunk's gradient is taken at once, so that one chunk is all that ever exists. A frozen head is gone
+through once instead, a tile of the vocabulary at a time, with a running softmax.
 """
 
 from collections.abc import Callable
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trainer.models.frozen import FrozenLinear
+from trainer.models.matrices import Matrix, add_product
+
 LOGITS_PER_CHUNK = 1 << 24
 
 
 class Head:
-    def __init__(self, linear: nn.Linear, config: object) -> None:
+    def __init__(self, linear: nn.Linear | FrozenLinear, config: object) -> None:
         self._linear = linear
         self._scale = (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
@@ -25,7 +29,8 @@ class Head:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head | None":
         linear = model.get_output_embeddings()
-        if type(linear) is not nn.Linear or linear.bias is not None or model.base_model is model:
+        is_plain = type(linear) in (nn.Linear, FrozenLinear) and linear.bias is None
+        if not is_plain or model.base_model is model:
             return None
         return cls(linear, model.config.get_text_config())
 
@@ -34,12 +39,19 @@ class Head:
 
     def summed_loss(self, hidden: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
         apply: Callable[..., Tensor] = _ChunkedLoss.apply
-        return apply(hidden, self._linear.weight, targets, self, dtype, torch.is_grad_enabled())
+        weight: object = self._linear.weight
+        if isinstance(self._linear, FrozenLinear):
+            apply, weight = _TiledLoss.apply, self._linear.matrix
+        return apply(hidden, weight, targets, self, dtype, torch.is_grad_enabled())
+
+    def logits_and_slope(self, products: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The logits take the place of `products`, and the slope is their derivative."""
+        logits = self._adjust(products)
+        return logits, (1 - (logits / self._cap) ** 2) * self._scale if self._cap else self._scale
 
     def loss_and_gradient(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient takes the place of `products`; autograd would hold four such tensors."""
-        logits = self._adjust(products)
-        slope = (1 - (logits / self._cap) ** 2) * self._scale if self._cap else self._scale
+        logits, slope = self.logits_and_slope(products)
         logits -= logits.amax(1, keepdim=True)
         rows = torch.arange(len(targets), device=targets.device)
         chosen = logits[rows, targets]
@@ -53,7 +65,17 @@ class Head:
         return logits.div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
 
-class _ChunkedLoss(torch.autograd.Function):
+class _Loss(torch.autograd.Function):
+    """Its forward pass leaves the gradients of its first two inputs in `ctx.gradients`."""
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        scaled = [None if each is None else each.mul_(outer[0]) for each in gradients]
+        return *scaled, None, None, None, None
+
+
+class _ChunkedLoss(_Loss):
     @staticmethod
     def forward(
         ctx: Any,
@@ -78,21 +100,41 @@ class _ChunkedLoss(torch.autograd.Function):
                 gradient = gradient.to(dtype)
                 hidden_gradient[chunk] = gradient @ matrix
             if weight_gradient is not None:
-                _add_product(weight_gradient, gradient.T, inputs)
+                add_product(weight_gradient, gradient.T, inputs)
         ctx.gradients = hidden_gradient, weight_gradient
         return total
 
+
+class _TiledLoss(_Loss):
     @staticmethod
-    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        scaled = [None if each is None else each.mul_(outer[0]) for each in gradients]
-        return *scaled, None, None, None, None
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-        return
-    # In slices, since the product and its widened copy would each be as large as the head.
-    for part, rows in zip(total.chunk(8), left.chunk(8), strict=True):
-        part.add_(rows @ right)
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        matrix: Matrix,
+        targets: Tensor,
+        head: Head,
+        dtype: torch.dtype,
+        is_training: bool,
+    ) -> Tensor:
+        inputs = hidden.to(dtype)
+        # For each position: its largest logit so far, and sums of exp(logit - largest).
+        largest = hidden.new_full((len(hidden), 1), -torch.inf, dtype=torch.float32)
+        sums, chosen = torch.zeros_like(largest), torch.zeros_like(largest)
+        expected_rows = torch.zeros_like(hidden, dtype=torch.float32)
+        target_rows = torch.zeros_like(expected_rows)
+        for rows, tile in matrix.tiles(dtype, "loss"):
+            logits, slope = head.logits_and_slope((inputs @ tile.T).float())
+            here = ((rows.start <= targets) & (targets < rows.stop)).nonzero()[:, 0]
+            columns = targets[here] - rows.start
+            chosen[here, 0] = logits[here, columns]
+            before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
+            fading, weights = (before - largest).exp_(), logits.sub_(largest).exp_()
+            sums = sums * fading + weights.sum(1, keepdim=True)
+            if is_training:
+                is_varied = isinstance(slope, Tensor)
+                target_slope = slope[here, columns, None] if isinstance(slope, Tensor) else slope
+                target_rows[here] = tile[columns].float() * target_slope
+                weights = weights.mul_(slope) if is_varied or slope != 1 else weights
+                add_product(expected_rows.mul_(fading), weights.to(dtype), tile)
+        ctx.gradients = expected_rows.div_(sums).sub_(target_rows).to(hidden.dtype), None
+        return (sums.log() + largest - chosen).sum()

@@ -1,10 +1,12 @@
 """A model with its optimizer: one step, one evaluation, and their state on disk."""
 
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -16,15 +18,19 @@ from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.loss import Scorer
 from trainer.engine.optimizer import Optimizer
 from trainer.engine.task import Task
-from trainer.export.folder import save_description, save_model
-from trainer.host.libraries import keep_freed_memory
-from trainer.runs.checkpoints import OPTIMIZER, WEIGHTS, Progress
-from trainer.runs.display import Advance
+from trainer.host.memory import keep_freed_memory
+from trainer.models.frozen import matrices_of
+from trainer.models.layers import layers_of, recomputing
+from trainer.runs.checkpoints import OPTIMIZER, Progress
+from trainer.runs.display import Advance, Working
 from trainer.settings.errors import InputError
 
 # float16 gradients underflow unless the loss is scaled up; the scale halves at each overflow.
 _FIRST_LOSS_SCALE = 2.0**14
 _STEPS_TO_DOUBLE_SCALE = 2000
+_BACKWARD_WORK = 2  # as a multiple of the forward pass's
+
+log = logging.getLogger(__name__)
 
 
 class Learner:
@@ -34,22 +40,25 @@ class Learner:
         self._tokens_per_pass = arithmetic.tokens_per_pass
         self._dtype: torch.dtype = getattr(torch, arithmetic.dtype)
         self._check_stop = check_stop
+        self._advance: Advance = lambda _: None
         self.model = task.build_model().to(arithmetic.device).train()
-        self._scorer = Scorer(self.model, self._dtype, task.longest_row)
-        if arithmetic.gradient_checkpointing:
-            # transformers renamed it within the versions that we support.
-            enable = getattr(self.model, "activation_checkpointing_enable", None)
-            (enable or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
-        for layer in _layers(self.model):
+        self._scorer = Scorer(self.model, self._dtype, task.longest_row, task.shortcuts)
+        if task.longest_row and not self._scorer.packs:
+            log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
+        layers = layers_of(self.model)
+        self._layers = len(layers)
+        for index, layer in enumerate(layers):
             if arithmetic.compile:
                 # Layer by layer: it compiles once for all, and the hooks stay outside the graph.
                 layer.forward = torch.compile(layer.forward)
-            layer.register_forward_pre_hook(lambda *_: check_stop())
-            if trained := [weight for weight in layer.parameters() if weight.requires_grad]:
-                trained[0].register_post_accumulate_grad_hook(lambda _: check_stop())
+            if index < arithmetic.recomputed_layers:
+                layer.forward = recomputing(layer.forward)
+            layer.register_forward_hook(self._after_layer)
+        for matrix in matrices_of(self.model):
+            matrix.before_tile = check_stop
         self._optimizer = Optimizer(self.model, task.settings, self._dtype)
 
-    def step(self, before: Progress) -> Progress:
+    def step(self, before: Progress, working: Working) -> Progress:
         """Take the next step. If a stop cuts it short, nothing has changed."""
         step = before.step + 1
         scale = (before.loss_scale or _FIRST_LOSS_SCALE) if self._dtype == torch.float16 else 1.0
@@ -58,17 +67,20 @@ class Learner:
         rate = self._task.learning_rate(step)
         try:
             total = torch.zeros((), dtype=torch.float64, device=self.model.device)
-            for index, batch in enumerate(batches):
-                self._seed_dropout(step, index)
-                loss = self._scorer.summed_loss(batch)
-                (loss * (scale / trained_tokens)).backward()
-                total += loss.detach()
+            work = (1 + _BACKWARD_WORK) * self._layers * sum(batch.tokens for batch in batches)
+            with working(f"Step {step:,}", work) as self._advance:
+                for index, batch in enumerate(batches):
+                    self._seed_dropout(step, index)
+                    loss = self._scorer.summed_loss(batch)
+                    (loss * (scale / trained_tokens)).backward()
+                    total += loss.detach()
             norm = self._clip_gradients(scale)
             mean = total.item() / trained_tokens
             is_finite = math.isfinite(norm) and math.isfinite(mean)
             if is_finite:
                 self._optimizer.step(rate, self._check_stop)
         finally:
+            self._advance = lambda _: None
             torch._foreach_zero_(self._optimizer.gradients)
         after = dataclasses.replace(
             before,
@@ -98,18 +110,17 @@ class Learner:
             }
 
     def save_model(self, folder: Path) -> None:
-        save_model(folder, self.model, self._task.tokenizer)
+        self._task.layout.save_result(folder, self.model)
 
     def save_state(self, folder: Path) -> None:
-        weights = {name: weight.detach() for name, weight in self._optimizer.weights.items()}
-        save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+        self._task.layout.save_trained(folder, self.model)
         save_file(self._optimizer.state(), folder / OPTIMIZER)
-        save_description(folder, self.model, self._task.tokenizer)
 
     @torch.no_grad()
     def load_state(self, folder: Path, *, with_optimizer: bool) -> None:
-        unloaded = dict(self._optimizer.weights)
-        for name, tensor in _tensors(folder / WEIGHTS):
+        layout = self._task.layout
+        unloaded = dict(layout.trained(self.model))
+        for name, tensor in _tensors(folder / layout.weights_file):
             weight = unloaded.pop(name, None)
             if weight is None or weight.shape != tensor.shape:
                 raise InputError(f"{name} in {folder} does not fit the model of these settings.")
@@ -118,6 +129,19 @@ class Learner:
             raise InputError(f"{folder} lacks {next(iter(unloaded))}, which this run trains.")
         if with_optimizer:
             self._optimizer.load_state(_tensors(folder / OPTIMIZER))
+
+    def _after_layer(self, _: nn.Module, __: Any, output: Tensor | tuple[Tensor, ...]) -> None:
+        """Between layers, in both directions: look for a stop, and show that work goes on."""
+        hidden = output if isinstance(output, Tensor) else output[0]
+        tokens = hidden.shape[:-1].numel()
+
+        def advance(work: int) -> None:
+            self._check_stop()
+            self._advance(work * tokens)
+
+        advance(1)
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: advance(_BACKWARD_WORK))
 
     def _seed_dropout(self, step: int, index: int) -> None:
         seed = derive_seed(self._task.settings.seed, "dropout", step, index)
@@ -142,11 +166,6 @@ def _set_up_torch(arithmetic: Arithmetic) -> None:
     if arithmetic.device == "cuda" or arithmetic.compile:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-
-
-def _layers(model: nn.Module) -> list[nn.Module]:
-    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return list(max(stacks, key=len, default=[model]))
 
 
 def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:

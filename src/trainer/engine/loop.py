@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+import traceback
 from contextlib import nullcontext
 
 from trainer.engine.learner import Learner
@@ -12,10 +13,11 @@ from trainer.host.signals import StopRequest
 from trainer.runs.checkpoints import Progress
 from trainer.runs.display import Display
 from trainer.runs.recorder import Recorder
-from trainer.settings.errors import Stopped, TrainerError
+from trainer.settings.errors import MemoryShortError, Stopped, TrainerError
 
 # Bad steps in a row before a run counts as diverged: enough for a float16 loss scale to settle.
 PATIENCE = 25
+_SECONDS_WITHOUT_PROGRESS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,8 @@ class Loop:
                 self._stop.check()
                 progress = self._step(progress, is_first=progress.step == first_step)
                 self._conclude(progress)
-        except Stopped:
+        except (Stopped, MemoryShortError) as reason:
+            traceback.clear_frames(reason.__traceback__)  # they hold the step's activations
             self._recorder.save(progress, self._learner.save_state)
             raise
         self._recorder.finish(progress, self._learner.save_model)
@@ -55,8 +58,9 @@ class Loop:
         started = time.perf_counter()
         # A compiler does not look for a stop, but before the first step there is nothing to save.
         may_compile = is_first and self._settings.compile
+        is_slow = is_first or self._pace.step_seconds > _SECONDS_WITHOUT_PROGRESS
         with self._stop.at_once(self._recorder.stopped) if may_compile else nullcontext():
-            progress = self._learner.step(before)
+            progress = self._learner.step(before, (self._display if is_slow else Display()).working)
         self._pace.stepped(progress.tokens - before.tokens, time.perf_counter() - started)
         if progress.grad_norm is None and progress.loss_scale is None:
             log.warning(

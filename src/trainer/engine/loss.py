@@ -1,9 +1,9 @@
 """The loss: summed over trained tokens, so that any split into passes adds up to the same."""
 
 import copy
-import logging
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,21 +19,40 @@ from trainer.runs.display import Advance
 
 _TRIAL_ROWS = (7, 5)
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Shortcuts:
+    fuses_head: bool
+    packs: bool
 
 
 class Scorer:
-    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, longest_row: int | None) -> None:
-        """With `longest_row`, batches are flattened rows. Each shortcut for those is used only
-        if it gives this model's own logits on a trial."""
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        longest_row: int | None,
+        known: Shortcuts | None = None,
+    ) -> None:
+        """With `longest_row`, batches are flattened rows. Each shortcut is used only if it gives
+        the model's own logits on a trial: here, or on the copy that `known` comes from."""
         self._model = model
         self._dtype = dtype
         self.head: Head | None = None
         self.packs = False
-        if longest_row is not None:
+        if known:
+            self.head = Head.of(model) if known.fuses_head else None
+            self.packs = known.packs and longest_row is not None
+            if self.packs:
+                model.set_attn_implementation(packing.ROW_ATTENTION)
+        elif longest_row is not None:
             was_training = model.training
             self._try_shortcuts(longest_row)
             model.train(was_training)
+
+    @property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self.head is not None, self.packs)
 
     def in_float32(self) -> "Scorer":
         exact = copy.copy(self)
@@ -42,7 +61,7 @@ class Scorer:
 
     def summed_loss(self, batch: Batch) -> Tensor:
         inputs, targets = self._tensor(batch.inputs), self._tensor(batch.targets).flatten()
-        if batch.row_lengths is None:
+        if batch.row_lengths is None and not self.head:
             with self._precision():
                 logits = self._model(input_ids=inputs, use_cache=False).logits
             return _cross_entropy(logits.flatten(0, 1), targets)
@@ -69,14 +88,16 @@ class Scorer:
         finally:
             self._model.train(was_training)
 
-    def _outputs(self, inputs: Tensor, row_lengths: tuple[int, ...]) -> Tensor:
+    def _outputs(self, inputs: Tensor, row_lengths: tuple[int, ...] | None) -> Tensor:
         """For each position: the input of our head, or where there is none the logits."""
 
         def run(ids: Tensor, **options: Any) -> Tensor:
             module = self._model.base_model if self.head else self._model
             output: Tensor = module(input_ids=ids, use_cache=False, **options)[0]
-            return output[0]
+            return output.flatten(0, 1)
 
+        if row_lengths is None:
+            return run(inputs)
         if not self.packs:
             return torch.cat([run(row) for row in inputs.split(row_lengths, dim=1)])
         positions = np.concatenate([np.arange(length) for length in row_lengths])
@@ -110,8 +131,6 @@ class Scorer:
             ):
                 model.set_attn_implementation(usual)
                 self.packs = False
-        if not self.packs:
-            log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
 
     def _precision(self) -> torch.autocast:
         is_mixed = self._dtype != torch.float32

@@ -1,4 +1,4 @@
-"""The optimizer of a run: AdamW, with Muon for the hidden matrices if asked."""
+"""The optimizer of a run: SGD or AdamW, the latter with Muon for the hidden matrices if asked."""
 
 from collections.abc import Callable, Iterable
 
@@ -33,21 +33,22 @@ class Optimizer:
                 multiplier = settings.embedding_lr_multiplier if weight is embedding else 1.0
                 decay = settings.weight_decay if weight.ndim >= 2 else 0.0
                 groups.setdefault((multiplier, decay), []).append(weight)
-        self._adamw = torch.optim.AdamW(
-            [
-                {"params": weights, "multiplier": multiplier, "weight_decay": decay}
-                for (multiplier, decay), weights in groups.items()
-            ],
-            betas=(settings.beta1, settings.beta2),
-            fused=True,
+        described = [
+            {"params": weights, "multiplier": multiplier, "weight_decay": decay}
+            for (multiplier, decay), weights in groups.items()
+        ]
+        self._rest = (
+            torch.optim.SGD(described, momentum=settings.momentum)
+            if settings.optimizer == "sgd"
+            else torch.optim.AdamW(described, betas=(settings.beta1, settings.beta2), fused=True)
         )
 
     def step(self, rate: float, check_stop: Callable[[], None]) -> None:
         """Update the weights. If `check_stop` raises, nothing has changed."""
         self._muon.step(rate * self._muon_multiplier, check_stop)
-        for group in self._adamw.param_groups:
+        for group in self._rest.param_groups:
             group["lr"] = rate * group["multiplier"]
-        self._adamw.step()
+        self._rest.step()
 
     def state(self) -> dict[str, Tensor]:
         """Flat, by the weight's name, so that it can be stored without a pickle."""
@@ -65,7 +66,7 @@ class Optimizer:
             self._state_of(weight)[key] = tensor.to(weight.device, copy=True)
 
     def _state_of(self, weight: Tensor) -> dict[str, Tensor]:
-        return (self._muon.state if weight in self._muon.state else self._adamw.state)[weight]
+        return (self._muon.state if weight in self._muon.state else self._rest.state)[weight]
 
 
 def _hidden_matrices(model: PreTrainedModel) -> dict[Tensor, int]:

@@ -28,13 +28,17 @@ class Pace:
     def rate(self) -> float:
         return sum(tokens for tokens, _ in self._recent) / sum(time for _, time in self._recent)
 
+    @property
+    def step_seconds(self) -> float:
+        return sum(time for _, time in self._recent) / len(self._recent)
+
     def rate_since_last_asked(self) -> float | None:
         tokens, seconds = self._unlogged_tokens, self._unlogged_seconds
         self._unlogged_tokens, self._unlogged_seconds = 0, 0.0
-        return round(tokens / seconds, 1) if seconds else None
+        return float(f"{tokens / seconds:.4g}") if seconds else None
 
     def eta(self, steps: int, evaluations: int, saves: int, evaluation_tokens: int) -> float:
-        step_seconds = sum(time for _, time in self._recent) / len(self._recent)
         # Until one has been timed: a forward pass is a third of a training pass.
         evaluation_seconds = self.evaluation_seconds or evaluation_tokens / self.rate / 3
-        return steps * step_seconds + evaluations * evaluation_seconds + saves * self.save_seconds
+        besides = evaluations * evaluation_seconds + saves * self.save_seconds
+        return steps * self.step_seconds + besides

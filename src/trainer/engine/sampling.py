@@ -8,15 +8,19 @@ from trainer.data.records.chat import ChatFormat
 from trainer.data.records.messages import Message
 from trainer.data.tokenizer import Tokenizer
 from trainer.models.generate import Sampling, generate
+from trainer.runs.display import Display
 
 
 class Writer:
     """Each method returns the new text, and whether the model ended it itself."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: Tokenizer, sampling: Sampling) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: Tokenizer, sampling: Sampling, display: Display
+    ) -> None:
         self._model = model.eval()
         self._tokenizer = tokenizer
         self._sampling = sampling
+        self._display = display
 
     def continue_text(self, prompt: str, *, with_start: bool = False) -> tuple[str, bool]:
         tokenizer = self._tokenizer
@@ -33,7 +37,8 @@ class Writer:
         return self._write(self._tokenizer.encode(prompt).tolist(), end_id)
 
     def _write(self, ids: list[int], end_id: int | None) -> tuple[str, bool]:
-        new = generate(self._model, ids, self._sampling, self._tokenizer.size, end_id)
+        with self._display.working("Writing", self._sampling.max_new_tokens) as advance:
+            new = generate(self._model, ids, self._sampling, self._tokenizer.size, end_id, advance)
         # Decoded together, since a token's text can depend on the one before it.
         text = self._tokenizer.decode(ids + new)[len(self._tokenizer.decode(ids)) :]
         return text, len(new) < self._sampling.max_new_tokens

@@ -12,6 +12,7 @@ from trainer.engine.sampling import Writer
 from trainer.engine.task import Task
 from trainer.host import devices, environment
 from trainer.host.faults import explain_fault
+from trainer.host.memory import MemoryGuard
 from trainer.host.signals import TIME_LIMIT, StopRequest
 from trainer.models.generate import Sampling
 from trainer.runs.display import Display
@@ -20,7 +21,7 @@ from trainer.runs.manifest import Manifest
 from trainer.runs.recorder import Recorder
 from trainer.runs.restart import Start
 from trainer.runs.summaries import show_end, show_start
-from trainer.settings.errors import InputError, Stopped, TrainerError, first_line
+from trainer.settings.errors import Stopped, TrainerError, first_line
 
 # Under --max-time, training gets this long even if start-up used the time, so that reruns advance.
 _LEAST_TRAINING_SECONDS = 5.0
@@ -72,20 +73,28 @@ class Session:
     def _show_sample(self, learner: Learner, tokenizer: Tokenizer) -> None:
         settings = self.task.settings
         prompt = settings.sample_prompt
-        writer = Writer(learner.model, tokenizer, Sampling(settings.sample_tokens, settings.seed))
+        sampling = Sampling(settings.sample_tokens, settings.seed)
+        writer = Writer(learner.model, tokenizer, sampling, self.display)
         try:
             if self.task.steps_per_epoch and tokenizer.chat_templates:
                 prompt = prompt or "Hello"
                 text = f"> {prompt}\n{writer.answer([{'role': 'user', 'content': prompt}])[0]}"
             else:
                 text = prompt + writer.continue_text(prompt)[0]
-        except InputError as error:  # the run has finished all the same
+        except TrainerError as error:  # the run has finished all the same
             log.warning("No sample: %s", error)
         else:
             self.display.sample(text)
 
     def _restored_learner(self, start: Start) -> Learner:
-        learner = Learner(self.task, self.arithmetic, self.stop.check)
+        is_on_cpu = self.arithmetic.device == "cpu"
+        guard = MemoryGuard(self.task.settings.memory_limit if is_on_cpu else None)
+
+        def check() -> None:
+            self.stop.check()
+            guard.check()
+
+        learner = Learner(self.task, self.arithmetic, check)
         if start.checkpoint:
             with_optimizer = not (start.origin and start.origin["reset_optimizer"])
             saved_by = start.checkpoint.manifest.settings["optimizer"]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from trainer.data.batch import Batch
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine import schedules
-from trainer.models.footprint import Footprint
+from trainer.export.folder import ModelFolder
+from trainer.models.footprint import Footprint, RowSizes
 from trainer.models.source import ModelSource
 from trainer.runs.display import Display
 from trainer.settings.layers import Resolved
@@ -17,6 +18,8 @@ from trainer.settings.training import TrainSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+    from trainer.engine.loss import Shortcuts
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,10 @@ class Task(ABC):
     validation_key: str
     evaluation_tokens: int  # in all the batches of one evaluation
     # For a task that tunes a model on records.
+    source: ModelSource
     steps_per_epoch: int | None = None
     longest_row: int | None = None
+    shortcuts: "Shortcuts | None" = None  # where they were tried on a copy of the model
 
     @abstractmethod
     def __init__(self, resolved: Resolved[Any], context: Context) -> None: ...
@@ -59,6 +64,14 @@ class Task(ABC):
     @abstractmethod
     def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
         """Fixed batches by the name of their metric; `val_loss` picks the best model."""
+
+    @property
+    def row_sizes(self) -> RowSizes:
+        return RowSizes(self.settings.seq_len, self.settings.seq_len)
+
+    @property
+    def layout(self) -> ModelFolder:
+        return ModelFolder(self.tokenizer)
 
     def learning_rate(self, step: int) -> float:
         return schedules.learning_rate(self.settings, step, self.steps)

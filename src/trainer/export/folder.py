@@ -1,31 +1,57 @@
 """Results as ordinary transformers folders."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.data.tokenizer import Tokenizer
+from trainer.runs.checkpoints import WEIGHTS
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedModel
 
 
-def save_model(folder: Path, model: "PreTrainedModel", tokenizer: Tokenizer | None) -> None:
-    from transformers import GenerationConfig
+class ModelFolder:
+    """How a model is laid out on disk, as a result and in a checkpoint."""
 
-    # save_pretrained refuses generation settings that many published models have, such as a
-    # temperature without sampling. They are written as they came instead.
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = generation
-    save_description(folder, model, tokenizer)
+    weights_file = WEIGHTS
+    key_prefix = ""
 
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
 
-def save_description(folder: Path, model: "PreTrainedModel", tokenizer: Tokenizer | None) -> None:
-    """All but the weights. With it, a checkpoint opens as a model too."""
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    if tokenizer:
-        tokenizer.save(folder)
+    def save_result(self, folder: Path, model: "PreTrainedModel") -> None:
+        from transformers import GenerationConfig
+
+        # save_pretrained refuses generation settings that many published models have, such as a
+        # temperature without sampling. They are written as they came instead.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.save_pretrained(folder)
+        finally:
+            model.generation_config = generation
+        self._save_description(folder, model)
+
+    def save_trained(self, folder: Path, model: "PreTrainedModel") -> None:
+        """The trained weights in one file, and enough beside them to open as a model too."""
+        from safetensors.torch import save_file
+
+        weights = {name: weight.detach() for name, weight in self.trained(model).items()}
+        save_file(weights, folder / self.weights_file, metadata={"format": "pt"})
+        self._save_description(folder, model)
+
+    def trained(self, model: "PreTrainedModel") -> Mapping[str, "Tensor"]:
+        """By their keys in that file."""
+        weights = model.named_parameters()
+        return {self.key_prefix + name: each for name, each in weights if each.requires_grad}
+
+    def _save_description(self, folder: Path, model: "PreTrainedModel") -> None:
+        self._save_config(folder, model)
+        if self._tokenizer:
+            self._tokenizer.save(folder)
+
+    def _save_config(self, folder: Path, model: "PreTrainedModel") -> None:
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
+        model.generation_config.to_json_file(folder / "generation_config.json")

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from trainer.host.limits import usable_memory
+from trainer.host.memory import available_memory
 from trainer.settings.errors import InputError
 from trainer.settings.training import image_name
 
@@ -54,10 +54,10 @@ def gpu_name(device: str) -> str | None:
     return torch.cuda.get_device_name() if device == "cuda" else None
 
 
-def memory_of(device: str) -> int:
-    if device == "cuda":
-        return int(torch.cuda.get_device_properties(0).total_memory)
-    return usable_memory()
+def memory_of(device: str, limit: int | None) -> int:
+    is_gpu = device == "cuda"
+    size: int = torch.cuda.get_device_properties(0).total_memory if is_gpu else available_memory()
+    return min(size, limit or size)
 
 
 def cpu_matrix_rate(size: int = 768, repeats: int = 5) -> float:

@@ -1,13 +1,12 @@
 """How the libraries below us are set up, before they are imported."""
 
-import ctypes
 import logging
 import os
-import platform
+from contextlib import suppress
+
+import psutil
 
 from trainer.host.limits import usable_cores
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def set_up_libraries(threads: int | None) -> None:
@@ -43,9 +42,10 @@ def share_cores_if_short(threads: int | None) -> None:
         )
 
 
-def keep_freed_memory() -> None:
-    """glibc gives each step's activations back to the kernel, and the next step faults them in."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+def give_way() -> None:
+    """Take the lowest priority. On Linux it holds for this thread, and those that it starts."""
+    process = psutil.Process()
+    with suppress(psutil.Error, OSError):
+        process.nice(getattr(psutil, "IDLE_PRIORITY_CLASS", 19))
+        if hasattr(process, "ionice"):
+            process.ionice(getattr(psutil, "IOPRIO_CLASS_IDLE", 0))

@@ -2,12 +2,12 @@
 
 import math
 import os
-import resource
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_NO_LIMIT = 1 << 60  # cgroup v1 writes a huge number
 
 
 def usable_cores() -> int:
@@ -20,22 +20,6 @@ def usable_cores() -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         bounds.append(int(asked))
     return max(1, min(bounds))
-
-
-def usable_memory() -> int:
-    """Bytes. A limit and not what is free just now, so that the same machine gives one plan."""
-    total: int = psutil.virtual_memory().total
-    return min(total, memory_limit() or total)
-
-
-def peak_memory() -> int:
-    """The most resident memory that this process has held, in bytes."""
-    # getrusage also counts the parent's memory before exec, so prefer the kernel's own mark.
-    for line in _read(Path("/proc/self/status")).splitlines():
-        if line.startswith("VmHWM:"):
-            return int(line.split()[1]) * 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
@@ -51,12 +35,29 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
-    limits = [
-        _read(folder / name)
+    return min(_memory_limits(root).values(), default=None)
+
+
+def memory_left(root: Path = Path("/")) -> int | None:
+    """Under the tightest cgroup. Cached files do not count, as the kernel drops them in need."""
+    left = []
+    for folder, limit in _memory_limits(root).items():
+        used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
+        counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+        kinds = ("active_file", "inactive_file", "slab_reclaimable")
+        cached = sum(int(counts.get(f"total_{kind}", counts.get(kind, 0))) for kind in kinds)
+        if used.isdecimal() and counts:
+            left.append(max(0, limit - int(used) + cached))
+    return min(left, default=None)
+
+
+def _memory_limits(root: Path) -> dict[Path, int]:
+    return {
+        folder: int(limit)
         for folder in _cgroup_folders("memory", root)
-        for name in ("memory.max", "memory.limit_in_bytes")
-    ]
-    return min((int(limit) for limit in limits if limit.isdecimal()), default=None)
+        for limit in (_read(folder / name) for name in ("memory.max", "memory.limit_in_bytes"))
+        if limit.isdecimal() and int(limit) < _NO_LIMIT
+    }
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:

@@ -23,6 +23,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.launched = time.monotonic()
         self.deadline: float | None = None
+        # A signal that came too late to stop a run: the next run should not start.
+        self.passed_over: str | None = None
         self._reason: str | None = None
         self._farewells: list[Farewell | None] = [None]  # the innermost last
         self._switching = threading.Lock()
@@ -68,7 +70,7 @@ class StopRequest:
             with self._switching:
                 self._farewells.pop()
                 if farewell is None:
-                    self._reason = None  # the work inside has answered it
+                    self.passed_over, self._reason = self._reason, None
 
     def _watch(self, read_end: int, signals: list[signal.Signals]) -> None:
         while True:

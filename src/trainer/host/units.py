@@ -1,8 +1,16 @@
 """Counts, sizes and times in the words that people use."""
 
+import math
+
 
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
+
+
+def format_limit(count: float) -> str:
+    """As --memory-limit takes it, rounded up."""
+    mebibytes = math.ceil(count / 2**20 / 10) * 10
+    return f"{mebibytes}MiB" if mebibytes < 4096 else f"{math.ceil(count / 2**30 * 10) / 10:g}GiB"
 
 
 def format_duration(seconds: float) -> str:

@@ -11,8 +11,8 @@ from trainer.settings.errors import InputError
 from trainer.settings.training import image_name
 
 RUN_CACHE = ".cache"
-PREPARED = "prepared"
-_PARTS = (PREPARED, "tmp", "huggingface", "inductor")
+PREPARED, HASHES = "prepared", "hashes"
+_PARTS = (PREPARED, HASHES, "tmp", "huggingface", "inductor")
 
 
 def require_writable(folder: Path, flag: str = "--out") -> None:

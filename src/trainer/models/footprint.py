@@ -1,11 +1,38 @@
 """How big a model is and what it costs to train, worked out without building it."""
 
-import copy
 from dataclasses import dataclass
 
-from trainer.models import hub
 from trainer.models.source import ModelSource
 from trainer.settings.gpt import ModelSettings
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    """In tokens."""
+
+    mean: float
+    longest: int
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """The part of a model that is not trained."""
+
+    parameters: int
+    stored_dtype: str
+    streamed_bytes: int  # what stays in memory while it is streamed
+    obstacle: str | None  # why it cannot be
+
+    @property
+    def file_bytes(self) -> int:
+        return self.parameters * (4 if self.stored_dtype == "float32" else 2)
+
+    def held_bytes(self, weights: str, dtype: str) -> int:
+        if self.obstacle:  # transformers maps the files while it loads them
+            return 4 * self.parameters + self.file_bytes
+        if weights == "streamed":
+            return self.streamed_bytes
+        return self.file_bytes if dtype == self.stored_dtype else 4 * self.parameters
 
 
 @dataclass(frozen=True)
@@ -19,13 +46,18 @@ class Footprint:
     flops_per_token: int  # forward and backward
     muon_flops: int = 0  # in one update
     scratch_bytes: int = 0  # whatever the size of the pass
+    slack: float = 1.5  # the allocator holds more than is live
+    frozen: Frozen | None = None
 
-    def activation_bytes(self, tokens: int, *, recomputing: bool) -> int:
-        if recomputing:
-            values = self.layers * self.width + self.activations_per_layer
-        else:
-            values = self.layers * self.activations_per_layer
-        return 4 * tokens * (values + self.activations_of_head)
+    @property
+    def trained_parameters(self) -> int:
+        return self.parameters - (self.frozen.parameters if self.frozen else 0)
+
+    def activation_bytes(self, tokens: int, recomputed_layers: int) -> int:
+        """The lower layers are recomputed, one at a time, after the others have been freed."""
+        kept = max(1, self.layers - recomputed_layers) * self.activations_per_layer
+        values = recomputed_layers * self.width + kept + self.activations_of_head
+        return int(self.slack * 4 * tokens * values)
 
 
 def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footprint:
@@ -54,17 +86,12 @@ def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footpr
 
 def config_footprint(source: ModelSource, context: int) -> Footprint:
     """For any transformers model whose logits are computed in chunks."""
-    import torch
-    from transformers import AutoModelForCausalLM
+    from trainer.models.frozen import empty_model
 
-    with hub.loading(f"the model {source.name}"), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(source.config), trust_remote_code=source.trust_remote_code
-        )
     config = source.config.get_text_config()
     width, layers = config.hidden_size, config.num_hidden_layers
     mlp = getattr(config, "intermediate_size", None)
-    parameters = model.num_parameters()
+    parameters = empty_model(source.config, source).num_parameters()
     return Footprint(
         parameters=parameters,
         layers=layers,

@@ -8,6 +8,7 @@ import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from trainer.models.source import context_length
+from trainer.runs.display import Advance
 from trainer.settings.errors import TrainerError
 
 
@@ -23,13 +24,15 @@ class Sampling:
 class _KnownTokensOnly(LogitsProcessor):
     """A model's vocabulary may be padded beyond the tokenizer's."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, advance: Advance) -> None:
         self._vocab_size = vocab_size
+        self._advance = advance
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
         if scores.isnan().any():
             raise TrainerError("The model's output is not a number: its weights have diverged.")
         scores[:, self._vocab_size :] = -torch.inf
+        self._advance(1)
         return scores
 
 
@@ -44,6 +47,7 @@ def generate(
     sampling: Sampling,
     vocab_size: int,
     end_id: int | None,
+    advance: Advance,
 ) -> list[int]:
     """The new ids, up to but without an end token."""
     ends = end_ids(model) + ([] if end_id is None else [end_id])
@@ -66,7 +70,7 @@ def generate(
             inputs,
             attention_mask=torch.ones_like(inputs),
             max_new_tokens=min(left, context + 1 - len(window)),
-            logits_processor=LogitsProcessorList([_KnownTokensOnly(vocab_size)]),
+            logits_processor=LogitsProcessorList([_KnownTokensOnly(vocab_size, advance)]),
             eos_token_id=ends or None,
             **options,
         )

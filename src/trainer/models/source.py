@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.host.files import sha256_file, sha256_json
+from trainer.host.files import sha256_json
+from trainer.host.hashes import remembered_sha256
 from trainer.models import hub
-from trainer.runs.checkpoints import MARKER
-from trainer.runs.folder import MANIFEST, RunFolder, find_checkpoint
+from trainer.runs.checkpoints import ADAPTER_WEIGHTS, MARKER
+from trainer.runs.display import Display
+from trainer.runs.folder import ADAPTER_CONFIG, MANIFEST, RunFolder, find_checkpoint, holds_model
 from trainer.runs.manifest import DamageError, Manifest, read_json
 from trainer.settings.errors import InputError
 
@@ -43,8 +45,24 @@ class ModelSource:
     @cached_property
     def raw_config(self) -> dict[str, Any]:
         """As it is in the file, without the wait for transformers."""
+        if self.is_adapter:
+            raise InputError(
+                f"{self.name} is a LoRA adapter, not a whole model.",
+                "Give its base model. To train the adapter further: trainer lora --resume RUN",
+            )
+        return self._read("config.json")
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.path / ADAPTER_CONFIG).is_file() and not (self.path / "config.json").is_file()
+
+    @cached_property
+    def adapter_config(self) -> dict[str, Any]:
+        return self._read(ADAPTER_CONFIG)
+
+    def _read(self, name: str) -> dict[str, Any]:
         try:
-            return read_json(self.path / "config.json")
+            return read_json(self.path / name)
         except DamageError as damage:
             raise InputError(f"{self.name} is not a whole model: {damage}.") from None
 
@@ -61,7 +79,7 @@ class ModelSource:
         return config
 
     def weight_files(self) -> list[Path]:
-        names = [_WEIGHTS]
+        names = [ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS]
         if (self.path / _INDEX).is_file() and not (self.path / _WEIGHTS).is_file():
             with hub.loading(f"the model {self.name}"):
                 names = sorted(
@@ -78,10 +96,11 @@ class ModelSource:
                 )
         return [self.path / name for name in names]
 
-    def sha256(self) -> str:
-        return sha256_json(
-            [sha256_file(path) for path in (self.path / "config.json", *self.weight_files())]
-        )
+    def sha256(self, cache: Path, display: Display) -> str:
+        paths = (self.path / "config.json", *self.weight_files())
+        size = sum(path.stat().st_size for path in paths)
+        with display.working("Checking the model", size) as advance:
+            return sha256_json([remembered_sha256(path, cache, advance) for path in paths])
 
     def load(self, device: str = "cpu") -> "PreTrainedModel":
         """In float32, whatever it was stored in: narrower weights would swallow small updates."""
@@ -122,6 +141,31 @@ def find_model(
     return ModelSource(folder, None, name, trust_remote_code)
 
 
+def find_base(adapter: ModelSource, name: str | None, revision: str | None) -> ModelSource:
+    """The model under an adapter: the one that it names, unless another `name` is given."""
+    config = adapter.adapter_config
+    if name is None:
+        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        if not (isinstance(name, str) and (hub.is_hub_name(name) or Path(name).is_dir())):
+            raise InputError(
+                f"{adapter.name} is an adapter for the model {name}, which is not here.",
+                "Say where that is with --base-model.",
+            )
+    return find_model(name, revision, trust_remote_code=adapter.trust_remote_code)
+
+
+def require_own_base(
+    adapter: ModelSource, base: ModelSource, cache: Path, display: Display
+) -> None:
+    """On other weights an adapter still runs, and gives nonsense."""
+    run = adapter.manifest
+    if run and run.inputs["model"] != base.sha256(cache, display):
+        raise InputError(
+            f"{adapter.name} was trained on other weights than those of {base.name}.",
+            f"Give it the base that it had, {run.settings['model']}.",
+        )
+
+
 def context_length(config: "PretrainedConfig") -> int:
     return int(getattr(config.get_text_config(), "max_position_embeddings", None) or _USUAL_CONTEXT)
 
@@ -129,10 +173,10 @@ def context_length(config: "PretrainedConfig") -> int:
 def _local_model(path: Path) -> tuple[Path, Manifest | None]:
     """A model folder or checkpoint itself, or a run's result, or else its newest checkpoint."""
     run = RunFolder(path)
-    if (path / "config.json").is_file() and not (path / MARKER).exists():
+    if holds_model(path) and not (path / MARKER).exists():
         is_in_run = path.resolve().name in (run.model.name, run.best.name)
         return path, RunFolder(path.resolve().parent).read_manifest() if is_in_run else None
-    if (run.model / "config.json").is_file():
+    if holds_model(run.model):
         return run.model, run.read_manifest()
     if not (run.occupied_names() or (path / MARKER).exists()):
         raise InputError(f"{path} holds no model: it has neither config.json nor run.json.")

@@ -15,7 +15,7 @@ from trainer.data.prepare import Preparation
 from trainer.data.records import reader as records
 from trainer.data.records.examples import read_examples
 from trainer.data.records.selection import usable
-from trainer.data.records.tokenizers import sequence_length, with_instruct_format
+from trainer.data.records.tokenizers import USUAL_SEQ_LEN, sequence_length, with_instruct_format
 from trainer.data.streams import require_same_tokenizer
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import Split, Tokens, dtype_for, is_prepared, open_prepared, open_split
@@ -68,18 +68,20 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
 
         from trainer.engine.loss import Scorer
 
-        scorer = Scorer(saved.load(), torch.float32, scored.seq_len if scored.is_packed else None)
+        model, shortcuts = saved.load(scored.seq_len, cache, display)
+        longest_row = scored.seq_len if scored.is_packed else None
+        scorer = Scorer(model, torch.float32, longest_row, shortcuts)
         with display.working("Evaluating", scored.tokens) as advance:
             loss = scorer.mean_loss(scored.batches(), advance)
         if not loss < math.log(1e300):
-            raise TrainerError(f"The loss is {loss}: the model {saved.source.name} has diverged.")
+            raise TrainerError(f"The loss is {loss}: the model {saved.name} has diverged.")
         targets = [
             batch.targets[batch.targets != IGNORED].astype(np.uint32) for batch in scored.batches()
         ]
     tokens = sum(map(len, targets))
     size = scored.tokenizer.count_bytes(np.concatenate(targets)) if scored.tokenizer else None
     return {
-        "model": saved.source.name,
+        "model": saved.name,
         "data": data,
         "split": scored.split,
         "seq_len": scored.seq_len,
@@ -134,7 +136,8 @@ def _of_records(
     chosen = {"train": train, "val": val, "all": whole}[split]
     if not len(chosen):
         raise InputError(f"{reader.name} has no validation split.", "Pass --split all.")
-    return _Scored(split, seq_len, chosen.tokens, lambda: chosen.batches(seq_len), tokenizer, True)
+    per_pass = max(seq_len, USUAL_SEQ_LEN)
+    return _Scored(split, seq_len, chosen.tokens, lambda: chosen.batches(per_pass), tokenizer, True)
 
 
 def _of_text(tokens: Tokens, settings: EvalSettings, saved: SavedModel) -> _Scored:

@@ -1,26 +1,34 @@
 """What `trainer sample` and `trainer eval` share: a model with its tokenizer."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.vocabulary import fixed_tokenizer
 from trainer.host.limits import usable_cores
-from trainer.models.source import find_model
+from trainer.models.source import find_base, find_model, require_own_base
+from trainer.runs.display import Display
 from trainer.settings.errors import InputError
 from trainer.settings.tools import InferenceSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from trainer.engine.loss import Shortcuts
+
 
 class SavedModel:
     def __init__(self, name: str, settings: InferenceSettings) -> None:
         self._settings = settings
-        self.source = find_model(
+        self._found = found = find_model(
             name, settings.revision, trust_remote_code=settings.trust_remote_code
         )
-        self.run = self.source.manifest
+        self.name, self.run = found.name, found.manifest
+        self._adapter = found if found.is_adapter else None
+        if settings.base_model and not self._adapter:
+            raise InputError(f"--base-model is for an adapter, and {name} is a whole model.")
+        self.source = find_base(found, settings.base_model, None) if self._adapter else found
         # Such a model has seen neither a start token nor any chat template that its tokenizer has.
         self.is_of_plain_text = self.run is not None and self.run.pipeline == "gpt"
 
@@ -30,7 +38,7 @@ class SavedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        own = Tokenizer.of_model(self.source)
+        own = Tokenizer.of_model(self._found) or Tokenizer.of_model(self.source)
         if own or not self._settings.tokenizer:
             return own
         named = fixed_tokenizer(self._settings.tokenizer)
@@ -50,15 +58,21 @@ class SavedModel:
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError(
-                f"{self.source.name} has no tokenizer.",
+                f"{self.name} has no tokenizer.",
                 "Name the one that made its training tokens with --tokenizer.",
             )
         return self.tokenizer
 
-    def load(self) -> "PreTrainedModel":
+    def load(
+        self, longest_row: int, cache: Path, display: Display
+    ) -> tuple["PreTrainedModel", "Shortcuts | None"]:
         import torch
 
+        from trainer.engine.opening import open_model
         from trainer.host.devices import choose_device
 
+        if self._adapter:
+            require_own_base(self._adapter, self.source, cache, display)
         torch.set_num_threads(self._settings.threads or usable_cores())
-        return self.source.load(choose_device(self._settings.device))
+        device = choose_device(self._settings.device)
+        return open_model(self.source, self._adapter, self._settings, device, longest_row)

@@ -53,8 +53,11 @@ def launch(
                 log.info("This run has finished already: its model is in %s.", folder.model)
                 return resolved
             _check_start(start, task, folder)
-            arithmetic = choose_arithmetic(resolved, task, device, before)
-            task.settings = dataclasses.replace(task.settings, **dataclasses.asdict(arithmetic))
+            arithmetic, plan = choose_arithmetic(resolved, task, device, before)
+            task.settings = arithmetic.applied_to(task.settings)
+            task.summary = {**task.summary, "memory": plan}
+            if is_dry and task.footprint.frozen:
+                log.info("The plan: %s.", plan)
             if not is_dry:
                 from trainer.engine.session import Session
 
@@ -81,12 +84,15 @@ def evaluate_only(
 
         from trainer.engine.arithmetic import choose_device
         from trainer.engine.loss import Scorer
+        from trainer.engine.opening import open_model
         from trainer.host.limits import usable_cores
 
         device = choose_device(resolved, {})
         torch.set_num_threads(settings.threads or usable_cores())
         task = pipeline(resolved, Context(device, cache, found, {}, display))
-        scorer = Scorer(found.load(device), torch.float32, task.longest_row)
+        base, adapter = (task.source, found) if found.is_adapter else (found, None)
+        model, shortcuts = open_model(base, adapter, settings, device, task.settings.seq_len)
+        scorer = Scorer(model, torch.float32, task.longest_row, shortcuts)
         tokens = settings.tokens_per_pass or settings.batch_size * task.settings.seq_len
         with display.working("Evaluating", task.evaluation_tokens) as advance:
             losses = {
@@ -115,8 +121,9 @@ def _with_shape_of(parent: Manifest, resolved: Resolved[TrainSettings]) -> Resol
     for name, value in shape.items():
         if resolved.is_given(name) and value != getattr(settings, name):
             settings.pass_over(name, value)
-    if not resolved.is_given("seq_len"):
-        shape["seq_len"] = parent.settings["seq_len"]
+    shape |= {
+        name: parent.settings[name] for name in settings.INHERITED if not resolved.is_given(name)
+    }
     return resolved.changed("checkpoint", **shape)
 
 

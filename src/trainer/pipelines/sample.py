@@ -4,17 +4,21 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trainer.data.records.tokenizers import USUAL_SEQ_LEN
 from trainer.host.volumes import cache_folder
 from trainer.pipelines.inference import SavedModel
+from trainer.runs.display import Display
 from trainer.settings.errors import InputError
 from trainer.settings.tools import SampleSettings
 
 log = logging.getLogger(__name__)
 
 
-def sample(name: str, settings: SampleSettings, prompts: Iterable[str]) -> Iterator[dict[str, Any]]:
+def sample(
+    name: str, settings: SampleSettings, prompts: Iterable[str], display: Display
+) -> Iterator[dict[str, Any]]:
     """A result for each prompt. To a model that answers, they are turns of one conversation."""
-    with cache_folder():
+    with cache_folder() as cache:
         saved = SavedModel(name, settings)
         tokenizer = saved.require_tokenizer()
         answers = bool(tokenizer.chat_templates) and not (saved.is_of_plain_text or settings.raw)
@@ -25,12 +29,12 @@ def sample(name: str, settings: SampleSettings, prompts: Iterable[str]) -> Itera
             )
         if answers and not (settings.prompt or settings.chat):
             raise InputError(f"{name} answers prompts.", "Pass --prompt TEXT, or --chat.")
-        model = saved.load()
+        model, _ = saved.load(USUAL_SEQ_LEN, cache, display)
         from trainer.engine.sampling import Writer
         from trainer.models.generate import Sampling
 
         chosen = {name: getattr(settings, name) for name in Sampling.__annotations__}
-        writer = Writer(model, tokenizer, Sampling(**chosen))
+        writer = Writer(model, tokenizer, Sampling(**chosen), display)
         messages = [{"role": "system", "content": settings.system}] if settings.system else []
         for prompt in prompts:
             if answers:

@@ -15,7 +15,7 @@ from trainer.data.records.tokenizers import for_records, sequence_length
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine.task import Context, Task
 from trainer.host.units import counted
-from trainer.models.footprint import config_footprint
+from trainer.models.footprint import Footprint, RowSizes, config_footprint
 from trainer.models.source import ModelSource, find_model
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
@@ -39,8 +39,8 @@ class TuningTask(Task):
         if settings.val_data:
             whole = dataclasses.replace(settings, max_examples=0)
             readers.append(RecordReader(settings.val_data, whole, context.display))
-        self._source = source = context.parent or self._find_base(context)
-        self.tokenizer = self.with_format(for_records(source, readers))
+        self.source = source = self.find_source(context)
+        self.tokenizer = self.with_format(for_records(context.parent or source, readers))
         asked = None if resolved.sources["seq_len"] in ("default", "preset") else settings.seq_len
         seq_len = self.longest_row = sequence_length(source, asked, settings.seq_len)
 
@@ -59,7 +59,7 @@ class TuningTask(Task):
             warmup_steps=math.ceil(self.steps * settings.warmup_ratio)
             if warmup is None
             else warmup,
-            revision=settings.revision if context.parent else source.revision,
+            revision=settings.revision if source is context.parent else source.revision,
         )
 
         self.validation_key = self._val.sha256
@@ -68,9 +68,9 @@ class TuningTask(Task):
             "data": self._train.sha256,
             "val_data": self.validation_key if len(self._val) else None,
             "tokenizer": self.tokenizer.vocabulary_sha256,
-            **self._model_inputs(context),
         }
-        self.footprint = config_footprint(source, seq_len)
+        self.footprint = self.measure()
+        self.inputs = {**self.inputs, **self.model_inputs(context)}
         self.vocab_size = max(source.config.get_text_config().vocab_size, self.tokenizer.size)
         report = train.examples.report
         unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
@@ -83,13 +83,34 @@ class TuningTask(Task):
             f"{self.steps / self.steps_per_epoch:.2f} passes over them",
         }
 
+    def find_source(self, context: Context) -> ModelSource:
+        return context.parent or self._find_base(context)
+
+    def measure(self) -> Footprint:
+        return config_footprint(self.source, self.settings.seq_len)
+
+    def model_inputs(self, context: Context) -> dict[str, Any]:
+        if context.parent and context.parent.manifest:
+            return {name: context.parent.manifest.inputs[name] for name in ("model", "revision")}
+        return self._hashed_source(context)
+
+    @property
+    def row_sizes(self) -> RowSizes:
+        longest = max(part.examples.report.longest for part in (self._train, self._val))
+        longest = min(longest, self.settings.seq_len)
+        return RowSizes(min(longest, self._train.tokens / len(self._train)), longest)
+
+    @property
+    def end_id(self) -> int | None:
+        """Of the token that ends an answer."""
+        if not self.tokenizer.chat_templates:
+            return self.tokenizer.end_id
+        return self.tokenizer.backend.token_to_id(ChatFormat(self.tokenizer).end_token)
+
     def build_model(self) -> "PreTrainedModel":
         from trainer.models.adapt import adapt
 
-        end = self.tokenizer.end_id
-        if self.tokenizer.chat_templates:
-            end = self.tokenizer.backend.token_to_id(ChatFormat(self.tokenizer).end_token)
-        return adapt(self._source.load(), self.tokenizer.size, end, self.settings.seq_len)
+        return adapt(self.source.load(), self.tokenizer.size, self.end_id, self.settings.seq_len)
 
     def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
         chosen = self._train.of_step(step, self.settings.sequences_per_step, self.settings.seed)
@@ -114,9 +135,8 @@ class TuningTask(Task):
             )
         return source
 
-    def _model_inputs(self, context: Context) -> dict[str, Any]:
-        if context.parent and context.parent.manifest:
-            return {name: context.parent.manifest.inputs[name] for name in ("model", "revision")}
-        if self.settings.dry_run or self.settings.eval_only:
+    def _hashed_source(self, context: Context) -> dict[str, Any]:
+        if self.settings.only_reports:
             return {}
-        return {"model": self._source.sha256(), "revision": self._source.revision}
+        source = self.source
+        return {"model": source.sha256(context.cache, context.display), "revision": source.revision}

@@ -15,7 +15,7 @@ from trainer.runs.manifest import DamageError, Manifest, read_json, require_know
 FORMAT = 1
 MARKER = "checkpoint.json"
 STATE = "state.json"
-WEIGHTS = "model.safetensors"
+WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,9 @@ def verify(path: Path) -> Checkpoint:
     marker = read_json(path / MARKER)
     require_known_format(marker, FORMAT, path / MARKER)
     checksums = marker.get("files")
-    if not isinstance(checksums, dict) or not {STATE, WEIGHTS, OPTIMIZER} <= checksums.keys():
+    checksums = checksums if isinstance(checksums, dict) else {}
+    weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in checksums else WEIGHTS
+    if not {STATE, weights, OPTIMIZER} <= checksums.keys():
         raise DamageError(f"{MARKER} does not list the checkpoint's files")
     present = {file.name for file in path.iterdir()}
     for name, checksum in checksums.items():
@@ -68,7 +70,7 @@ def verify(path: Path) -> Checkpoint:
         path,
         Progress(**state["progress"]),
         Manifest.from_json(state["run"], path / STATE),
-        files.sha256_json([checksums[WEIGHTS], checksums[OPTIMIZER]]),
+        files.sha256_json([checksums[weights], checksums[OPTIMIZER]]),
     )
 
 

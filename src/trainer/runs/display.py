@@ -1,10 +1,11 @@
 """What long work tells whoever is watching. The command line decides how that looks."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 Advance = Callable[[int], None]
+Working = Callable[[str, int], AbstractContextManager[Advance]]  # as `Display.working`
 
 
 class Display:

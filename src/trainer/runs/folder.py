@@ -15,6 +15,7 @@ from trainer.settings.errors import InputError
 
 MANIFEST = "run.json"
 BEST_RECORD = "best.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +97,10 @@ class RunFolder:
             path.unlink(missing_ok=True)
 
 
+def holds_model(path: Path) -> bool:
+    return (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()
+
+
 def find_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint that a path means: itself, or the newest intact one of a run."""
     if not path.exists():
@@ -107,7 +112,7 @@ def find_checkpoint(path: Path) -> Checkpoint:
             raise InputError(
                 f"The checkpoint {path} is damaged: {damage}.", "Give an earlier one."
             ) from None
-    if (path / "config.json").exists():
+    if holds_model(path):
         raise InputError(
             f"{path} is a model, not a checkpoint: it has no step or optimizer to go on from.",
             "Give its run folder, or one of that run's checkpoints.",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.host import files
-from trainer.host.limits import peak_memory
+from trainer.host.memory import peak_memory
 from trainer.runs import kept
 from trainer.runs.checkpoints import Progress
 from trainer.runs.folder import BEST_RECORD, RunFolder

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trainer.host.limits import usable_memory
+from trainer.host.memory import resident_memory
 from trainer.host.units import counted, format_bytes, format_duration
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
@@ -21,9 +21,10 @@ def show_start(
         "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
         f"{settings['schedule']} schedule, {counted(settings['warmup_steps'], 'warm-up step')}",
         "machine": f"{machine['gpu'] or machine['cpu']}, {settings['dtype']}, "
-        f"{counted(settings['threads'], 'thread')}, {format_bytes(usable_memory())} of memory",
+        f"{counted(settings['threads'], 'thread')}",
     }
     facts = {"step": manifest.step, "out": str(folder.path), "settings": settings}
+    facts["memory_bytes"] = resident_memory()
     display.summary("start", lines, facts)
 
 

@@ -17,6 +17,10 @@ class TrainerError(Exception):
         super().__init__(f"{problem}\n{remedy}" if remedy else problem)
 
 
+class MemoryShortError(TrainerError):
+    """Raised before memory runs out, and only where the work can still be saved."""
+
+
 class InputError(TrainerError):
     """Bad settings or input: a retry would fail in the same way."""
 

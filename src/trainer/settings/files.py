@@ -9,9 +9,11 @@ from trainer.settings.errors import InputError, suggest
 
 MAX_FILE_BYTES = 1 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
+_LAYOUT = "Write one `name: value` on each line, such as `max_steps: 1000`."
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries configs/ inside the package; a checkout keeps it at the top.
 _CONFIGS = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent.parent) / "configs"
+EXAMPLE_CATALOGUE = _CONFIGS / "examples" / "adapters.yaml"
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,19 @@ class Entry:
     name: str
     text: str
     where: str
+    is_list: bool = False
 
 
 def read_entries(path: Path) -> list[Entry]:
     """The `name: value` lines of a file. Values stay text, so YAML's own typing plays no part."""
+    root = read_yaml(path, _LAYOUT)
+    if root is not None and not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} does not hold settings.", _LAYOUT)
+    return entries_of(root, path) if root else []
+
+
+def read_yaml(path: Path, layout: str) -> yaml.Node | None:
+    """`layout` tells a user whose file is not YAML what to write."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -32,9 +43,8 @@ def read_entries(path: Path) -> list[Entry]:
         raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large to be a settings file.")
-    layout = "Write one `name: value` on each line, such as `max_steps: 1000`."
     try:
-        root = yaml.compose(content, yaml.SafeLoader)
+        root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.", layout) from None
@@ -42,21 +52,25 @@ def read_entries(path: Path) -> list[Entry]:
         raise InputError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.", layout) from None
-    if root is None:
-        return []
-    if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} does not hold settings.", layout)
+    return root
+
+
+def entries_of(mapping: yaml.MappingNode, path: Path) -> list[Entry]:
     entries = []
-    for key, value in root.value:
+    for key, value in mapping.value:
         line_of_key = f"{path}, line {key.start_mark.line + 1}"
-        if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
-            raise InputError(
-                f"{line_of_key}: a setting takes one value, not a list or map.", layout
-            )
-        if value.style or value.value not in _NULLS:
-            name = key.value.replace("-", "_")
-            entries.append(Entry(name, value.value, f"{line_of_key}: {key.value}"))
+        is_list = isinstance(value, yaml.SequenceNode)
+        items = value.value if is_list else [value]
+        if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
+            raise InputError(f"{line_of_key}: a setting takes one value, not a map.", _LAYOUT)
+        if not is_null(value):
+            name, text = key.value.replace("-", "_"), ",".join(item.value for item in items)
+            entries.append(Entry(name, text, f"{line_of_key}: {key.value}", is_list))
     return entries
+
+
+def is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value in _NULLS
 
 
 def presets(pipeline: str) -> dict[str, Path]:

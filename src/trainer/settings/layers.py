@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -16,7 +16,7 @@ S_co = TypeVar("S_co", bound=Settings, covariant=True)
 
 # Read by the program or set by the images, but not settings of any command.
 RESERVED_VARIABLES = ("TRAINER_PIPELINE", "TRAINER_IMAGE", "TRAINER_COMMIT")
-_USER_LAYERS = ("config", "environment", "flag")
+_USER_LAYERS = ("config", "catalogue", "environment", "flag")
 
 
 @dataclass(frozen=True)
@@ -29,20 +29,31 @@ class Resolved(Generic[S_co]):
         """Whether the user set this, rather than a default, profile or preset."""
         return self.sources[name] in _USER_LAYERS
 
+    def is_asked(self, name: str) -> bool:
+        """Whether the user set this, and did not leave it to the program."""
+        value = getattr(self.settings, name, None)
+        return value not in (None, "auto") and self.is_given(name)
+
     def changed(self, source: str, **values: Any) -> "Resolved[S_co]":
         settings = dataclasses.replace(self.settings, **values)
         return Resolved(self.command, settings, {**self.sources, **dict.fromkeys(values, source)})
 
 
 def resolve(
-    command: str, schema: type[S_co], flags: Mapping[str, str], tolerated: Collection[str] = ()
+    command: str,
+    schema: type[S_co],
+    flags: Mapping[str, str],
+    tolerated: Collection[str] = (),
+    catalogue: Sequence[Entry] = (),
 ) -> Resolved[S_co]:
     """Merge the layers and check the result.
 
     `flags` maps a name or alias to its text. A config may also hold the `tolerated` names.
+    `catalogue` holds the settings of one adapter, which come before a config's.
     """
     declared = schema.declarations()
     layers = {
+        "catalogue": _by_name(catalogue, declared),
         "environment": _by_name(_environment_entries(declared), declared),
         "flag": _by_name([Entry(name, text, flag(name)) for name, text in flags.items()], declared),
     }
@@ -103,7 +114,7 @@ def _environment_entries(declared: Mapping[str, Declaration]) -> list[Entry]:
     ]
 
 
-def _by_name(entries: list[Entry], declared: Mapping[str, Declaration]) -> dict[str, Entry]:
+def _by_name(entries: Sequence[Entry], declared: Mapping[str, Declaration]) -> dict[str, Entry]:
     names = {spelling: name for name, each in declared.items() for spelling in each.spellings}
     layer: dict[str, Entry] = {}
     for entry in entries:
@@ -119,6 +130,8 @@ def _by_name(entries: list[Entry], declared: Mapping[str, Declaration]) -> dict[
 
 
 def _parse(entry: Entry, declaration: Declaration) -> object:
+    if entry.is_list and not declaration.parser.takes_list:
+        raise InputError(f"{entry.where} takes one value, not a list.")
     try:
         return declaration.parser.parse(entry.text)
     except ValueError as error:

@@ -64,6 +64,9 @@ class RecordSettings(ReadSettings):
         Kind.RECIPE,
         "Where the loss falls: on answers and their end token, or on every token.",
     )
+    min_tokens: int = setting(
+        0, v.integer(0), Kind.RECIPE, "Drop records of fewer tokens, their template included."
+    )
     max_examples: int = setting(
         0, v.integer(0), Kind.RECIPE, "Use only the first N usable records; 0 is all."
     )
@@ -89,7 +92,7 @@ class EpochSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneSettings(EpochSettings, RecordSettings, BaseModelSettings, TrainSettings):
-    SHAPE = ("model", "revision")
+    SHAPE: ClassVar[tuple[str, ...]] = ("model", "revision")
     SETTLED_BY_INPUTS = ("max_steps", "warmup_steps", "seq_len")
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from trainer.settings import values as v
 from trainer.settings.declare import Kind, setting
 from trainer.settings.errors import InputError
+from trainer.settings.lora import WeightsSettings
 from trainer.settings.records import HubSettings, RecordSettings
 from trainer.settings.text import TextSettings
-from trainer.settings.training import volume
+from trainer.settings.training import MemorySettings, volume
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class PrepareSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceSettings(HubSettings):
+class InferenceSettings(WeightsSettings, MemorySettings, HubSettings):
     GROUP = "Computing"
 
     device: str = setting(
@@ -30,6 +31,9 @@ class InferenceSettings(HubSettings):
         v.or_auto(v.integer(1, 1024)),
         Kind.FREE,
         "CPU threads; by default the cores that the container may use.",
+    )
+    base_model: str | None = setting(
+        None, v.PATH, Kind.FREE, "For an adapter: its base model, if that is not where it was."
     )
     tokenizer: str | None = setting(
         None, v.TOKENIZER, Kind.FREE, "For a model that has no tokenizer: a hub name or a folder."

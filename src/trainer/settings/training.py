@@ -104,7 +104,7 @@ class OptimizerSettings(Settings):
 
     optimizer: str = setting(
         "adamw",
-        v.choice("muon", "adamw"),
+        v.choice("muon", "adamw", "sgd"),
         Kind.RECIPE,
         "muon trains hidden matrices with Muon, and the rest with AdamW.",
     )
@@ -112,7 +112,7 @@ class OptimizerSettings(Settings):
         2.5e-4,
         v.number(zero=False),
         Kind.RECIPE,
-        "The peak rate, on AdamW's scale under every optimizer.",
+        "The peak rate; under Muon too it is on AdamW's scale.",
         aliases=("lr",),
     )
     min_lr: float = setting(
@@ -138,11 +138,12 @@ class OptimizerSettings(Settings):
         0.4, v.number(zero=False), Kind.RECIPE, "For wsd: the share of the run spent falling."
     )
     weight_decay: float = setting(
-        0.1, v.number(), Kind.RECIPE, "Decoupled decay of matrices; norms and biases have none."
+        0.1, v.number(), Kind.RECIPE, "Decay of matrices, not of norms or biases; SGD's is L2."
     )
     grad_clip: float = setting(1.0, v.number(), Kind.RECIPE, "Largest gradient norm; 0 is off.")
     beta1: float = setting(0.9, v.number(below=1), Kind.RECIPE, "AdamW's first beta.")
     beta2: float = setting(0.95, v.number(below=1), Kind.RECIPE, "AdamW's second beta.")
+    momentum: float = setting(0.9, v.number(below=1), Kind.RECIPE, "SGD's momentum.")
     muon_lr_multiplier: float = setting(
         10.0, v.number(zero=False), Kind.RECIPE, "Muon's rate, as a multiple of --learning-rate."
     )
@@ -156,7 +157,19 @@ class OptimizerSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComputeSettings(Settings):
+class MemorySettings(Settings):
+    GROUP = "Computing"
+
+    memory_limit: int | None = setting(
+        None,
+        v.or_auto(v.SIZE),
+        Kind.FREE,
+        "Such as 2GiB; by default the container's limit, the free memory or the GPU's.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeSettings(MemorySettings):
     GROUP = "Computing"
 
     hardware: str | None = setting(
@@ -188,13 +201,23 @@ class ComputeSettings(Settings):
         None,
         v.or_auto(v.integer()),
         Kind.ARITHMETIC,
-        "Most tokens in one forward pass; by default a batch, or fewer if memory is short.",
+        "Most tokens in one forward pass; by default as --memory-limit allows, and outside "
+        "lora at most a batch.",
     )
     compile: bool = setting(
         False, v.SWITCH, Kind.ARITHMETIC, "Compile the layers; a CPU needs a C++ compiler for it."
     )
     gradient_checkpointing: bool = setting(
-        False, v.SWITCH, Kind.ARITHMETIC, "Recompute activations: less memory, more time."
+        False, v.SWITCH, Kind.ARITHMETIC, "Recompute every layer: less memory, more time."
+    )
+    recomputed_layers: int | None = setting(
+        None,
+        v.or_auto(v.integer(0)),
+        Kind.ARITHMETIC,
+        "Recompute only this many layers; by default as few as memory allows.",
+    )
+    priority: str = setting(
+        "normal", v.choice("normal", "idle"), Kind.FREE, "idle gives way to other programs."
     )
 
 
@@ -204,7 +227,9 @@ class ReportSettings(Settings):
 
     log_interval: int = setting(20, v.integer(), Kind.FREE, "Steps between lines of metrics.")
     eval_interval: int = setting(500, v.integer(), Kind.FREE, "Steps between evaluations.")
-    save_interval: int = setting(1000, v.integer(), Kind.FREE, "Steps between checkpoints.")
+    save_interval: int = setting(
+        1000, v.integer(), Kind.FREE, "Steps between checkpoints.", aliases=("save_steps",)
+    )
     keep_checkpoints: int = setting(
         3, v.integer(0), Kind.FREE, "How many of the newest checkpoints stay; 0 keeps all."
     )
@@ -236,12 +261,18 @@ class ReportSettings(Settings):
 class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSettings, RunSettings):
     # The settings that --resume PATH takes from PATH.
     SHAPE: ClassVar[tuple[str, ...]] = ()
+    # And those that it takes unless they are given.
+    INHERITED: ClassVar[tuple[str, ...]] = ("seq_len",)
     # Recipe settings whose defaults wait for the data or the model.
     SETTLED_BY_INPUTS: ClassVar[tuple[str, ...]] = ()
 
     @property
     def out_folder(self) -> Path:
         return Path(self.out).resolve()
+
+    @property
+    def only_reports(self) -> bool:
+        return self.dry_run or self.eval_only
 
     @property
     def sequences_per_step(self) -> int:
@@ -287,7 +318,7 @@ class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSet
             raise InputError(
                 "--overwrite deletes the run that --resume would continue.", "Keep one of them."
             )
-        if self.json and not (self.dry_run or self.eval_only):
+        if self.json and not self.only_reports:
             raise InputError(
                 "--json goes with --dry-run or --eval-only.",
                 "For a training log in JSON, pass --log-format json.",

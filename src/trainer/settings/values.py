@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from typing import cast
 
 _SWITCH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -18,12 +19,14 @@ _SWITCH_WORDS = {
 }
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _LARGEST_INTEGER = 2**63 - 1
+ALL_LINEAR = "all-linear"
 
 
 @dataclass(frozen=True)
 class Parser:
     placeholder: str
     parse: Callable[[str], object]
+    takes_list: bool = False  # a YAML list, which it is given with commas
 
 
 def integer(low: int = 1, high: int = _LARGEST_INTEGER) -> Parser:
@@ -132,6 +135,41 @@ def _field(text: str) -> str:
     return text
 
 
+def _size(text: str) -> int:
+    """As Docker and Kubernetes write them: 2g and 2Gi are 2GiB, and 2GB is decimal."""
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(ib?|b)?|b)?", text.lower().strip())
+    if found:
+        unit = (1000 if found[3] == "b" else 1024) ** " kmgt".index(found[2] or " ")
+        if (size := int(float(found[1]) * unit)) >= 1 << 20:
+            return size
+    raise ValueError("a size with its unit, such as 2GiB or 1500MiB")
+
+
+def _whole_if_possible(text: str) -> object:
+    """PEFT's config has an integer here, and some of its readers insist."""
+    value = cast(float, number(zero=False).parse(text))
+    return int(value) if value.is_integer() else value
+
+
+def _modules(text: str) -> str:
+    names = sorted(set(text.replace(",", " ").split()))
+    if names in (["all"], ["all_linear"], [ALL_LINEAR]):
+        return ALL_LINEAR
+    if not names or not all(re.fullmatch(r"[\w.]+", name) for name in names):
+        raise ValueError(f"{ALL_LINEAR}, or names such as q_proj,v_proj")
+    return ",".join(names)
+
+
+def _adapter_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]{0,99}", text):
+        raise ValueError("a name of letters, digits, spaces, dots and dashes")
+    return text
+
+
+SIZE = Parser("SIZE", _size)
+WHOLE_IF_POSSIBLE = Parser("X", _whole_if_possible)
+MODULES = Parser("NAMES", _modules, takes_list=True)
+ADAPTER_NAME = Parser("NAME", _adapter_name)
 FIELD = Parser("FIELD", _field)
 SWITCH = Parser("", _switch)
 PATH = Parser("PATH", _path)

@@ -29,6 +29,7 @@ _TOKENS, _INDEX, _REPORT = "tokens.bin", "index.bin", "report.json"
 _REASONS = {
     "empty": "an empty prompt or answer",
     "no_answer": "no answer left within --seq-len",
+    "short": "fewer tokens than --min-tokens",
     "broken": "a fault",
 }
 
@@ -138,6 +139,9 @@ class _Writer:
             if not example.rows:
                 self._count("no_answer", where)
                 continue
+            if example.length < self._reader.settings.min_tokens:
+                self._count("short", where)
+                continue
             if example.is_cut:
                 self._count("cut", where)
             self._write(key, example)
@@ -170,6 +174,10 @@ class _Writer:
         self._report.kept += 1
         self.index.extend((key, self._report.tokens))
 
+    def _length_for_most(self) -> int:
+        bounds, counts = zip(*sorted(self._lengths.items()), strict=True)
+        return int(bounds[np.searchsorted(np.cumsum(counts), 0.9 * sum(counts))])
+
     def _finish(self, findings: Findings) -> Report:
         report, counts = self._report, self._counts + Counter(broken=findings.broken)
         report.shape = ", ".join(findings.shapes)
@@ -195,6 +203,11 @@ class _Writer:
             report.warnings.append(
                 f"Cut {share(report.truncated)} to --seq-len {report.seq_len}, end token and all; "
                 f"the longest has {report.longest:,} tokens. First: {self._first['cut']}"
+            )
+        if 2 * (report.truncated + counts["no_answer"]) > report.records:
+            report.warnings.append(
+                f"--seq-len {report.seq_len} cuts most answers, so the model will hardly learn to "
+                f"end one. --seq-len {self._length_for_most()} keeps nine in ten whole."
             )
         for name in sorted({"context", "input"} & set(report.unused_fields)):
             report.warnings.append(f"The field {name!r} is not part of the prompt in this shape.")

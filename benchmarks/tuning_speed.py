@@ -1,8 +1,8 @@
-"""`trainer sft` beside TRL's SFTTrainer: tokens a second and peak memory, on the same rows.
+"""`trainer sft` or `lora` beside TRL's SFTTrainer: tokens a second and peak memory on the same rows.
 
-Both train one epoch of 16 rows a step, with float32 weights and the loss on answers. Speed is the
-rows' tokens over the time spent in steps. Memory is the peak of the whole process, which for us
-includes saving. The cases run in turn, and the medians are shown.
+Both train one epoch of 16 rows a step, with the loss on answers; adapters are of rank 8 on all
+linear layers. Speed is the rows' tokens over the time spent in steps. Memory is the peak of the
+whole process, which for us includes saving. The cases run in turn, and the medians are shown.
 """
 
 import argparse
@@ -12,57 +12,58 @@ import tempfile
 from pathlib import Path
 from statistics import mean, median
 
-from measure import TRAINER, measure
+from measure import TRAINER, logged_steps, measure, seconds_in_steps
 
 PEER = (sys.executable, Path(__file__).with_name("trl_sft.py"))
 ROWS_PER_STEP = 16
 
 
-def peer_options(batch: int, *, bf16: bool) -> str:
+def peer(batch: int, *, bf16: bool = False, **others: str) -> str:
     return json.dumps(
         {
             "per_device_train_batch_size": batch,
             "gradient_accumulation_steps": ROWS_PER_STEP // batch,
             "gradient_checkpointing": False,
             "bf16": bf16,
+            **others,
         }
     )
 
 
 CASES = {
-    "trl-float32": peer_options(1, bf16=False),
-    "trl-float32-batch-2": peer_options(2, bf16=False),
-    "trl-float32-batch-4": peer_options(4, bf16=False),
+    "trl-float32": peer(1),
+    "trl-float32-batch-2": peer(2),
+    "trl-float32-batch-4": peer(4),
+    "ours-half-memory": "--dtype float32 --memory-limit {half}MiB",
     "ours-float32": "--dtype float32 --no-gradient-checkpointing",
-    "trl-bfloat16": peer_options(1, bf16=True),
-    "trl-bfloat16-batch-2": peer_options(2, bf16=True),
-    "trl-bfloat16-batch-4": peer_options(4, bf16=True),
+    "trl-bfloat16": peer(1, bf16=True),
+    "trl-bfloat16-batch-2": peer(2, bf16=True),
+    "trl-bfloat16-batch-4": peer(4, bf16=True),
+    "trl-bfloat16-weights": peer(1, weights="bfloat16"),
     "ours-bfloat16": "--dtype bfloat16 --no-gradient-checkpointing",
     "ours-defaults": "",
 }
 
 
-def run_case(name: str, model: str, rows: Path) -> tuple[float, float, float]:
+def run_case(
+    pipeline: str, name: str, model: str, rows: Path, peer_mib: float
+) -> tuple[float, float, float]:
     """Seconds in steps, peak MiB, and the mean loss of the steps."""
     if name.startswith("trl"):
-        ran = measure(*PEER, model, rows, CASES[name])
+        ran = measure(*PEER, pipeline, model, rows, CASES[name])
         result = json.loads(ran.output.splitlines()[-1])
         return result["seconds"], ran.peak_mib, result["loss"]
     with tempfile.TemporaryDirectory() as out:
         recipe = "--epochs 1 --val-fraction 0 --schedule constant --warmup-steps 0 --log-interval 1"
-        flags = f"{recipe} {CASES[name]}".split()
-        ran = measure(*TRAINER, "sft", "--model", model, "--data", rows, "--out", out, *flags)
-        steps = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-    before = [0, *(step["tokens"] for step in steps)]
-    seconds = sum(
-        (step["tokens"] - done) / step["tokens_per_second"]
-        for step, done in zip(steps, before, strict=False)
-    )
-    return seconds, ran.peak_mib, mean(step["loss"] for step in steps)
+        flags = f"{recipe} {CASES[name].format(half=int(peer_mib / 2))}".split()
+        ran = measure(*TRAINER, pipeline, "--model", model, "--data", rows, "--out", out, *flags)
+        loss = mean(step["loss"] for step in logged_steps(Path(out)))
+        return seconds_in_steps(Path(out)), ran.peak_mib, loss
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pipeline", choices=["sft", "lora"])
     parser.add_argument("records", type=Path, help="JSONL of question and answer, such as GSM8K")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=3)
@@ -71,8 +72,8 @@ if __name__ == "__main__":
         "--cases",
         nargs="+",
         choices=CASES,
-        default=list(CASES),
-        help="leave out bfloat16 on a CPU without it",
+        required=True,
+        help="ours-half-memory is limited to half the least peak of the trl cases before it",
     )
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
@@ -86,7 +87,9 @@ if __name__ == "__main__":
         }
         for _ in range(arguments.repeats):
             for name, runs in results.items():
-                runs.append(run_case(name, arguments.model, rows))
+                peaks = [run[1] for case in results if "trl" in case for run in results[case]]
+                least = min(peaks, default=0)
+                runs.append(run_case(arguments.pipeline, name, arguments.model, rows, least))
     print(f"{tokens:,} tokens\n{'':22} tokens/s  peak MiB   loss  (each run's tokens/s)")
     for name, runs in results.items():
         seconds, memory, loss = map(median, zip(*runs, strict=True))

@@ -1,0 +1,21 @@
+# An 8B model in 2 GiB, in the background, with the smallest of adapters.
+model: meta-llama/Llama-3.1-8B-Instruct
+rank: 4
+alpha: 8
+target_modules: q_proj
+lora_dropout: 0
+optimizer: sgd
+momentum: 0.9
+weight_decay: 0.01
+learning_rate: 1e-4
+schedule: constant
+warmup_ratio: 0
+grad_clip: 1.0
+seq_len: 128
+batch_size: 1
+grad_accum: 8
+epochs: 2
+min_tokens: 10
+priority: idle
+log_interval: 2
+save_interval: 50

@@ -1,0 +1,37 @@
+"""A base model and the adapter to be trained on it: checked, measured, then built."""
+
+import torch
+from transformers import PreTrainedModel
+
+from trainer.engine.frozen_footprint import frozen_footprint
+from trainer.engine.trial import try_streaming
+from trainer.host.memory import release_freed_memory
+from trainer.models.frozen import empty_model, open_frozen
+from trainer.models.lora import Lora, attach, find_targets
+from trainer.models.source import ModelSource
+from trainer.settings.lora import LoraSettings
+
+
+class Adaptation:
+    def __init__(self, source: ModelSource, settings: LoraSettings, longest_row: int) -> None:
+        """Reads no weights."""
+        self._source = source
+        self._targets = find_targets(empty_model(source.config, source), settings.target_modules)
+        self.lora = Lora(settings.rank, settings.alpha, settings.rslora, settings.lora_dropout)
+        self.verdict = try_streaming(source, longest_row)
+        if settings.weights == "streamed":
+            self.verdict.require(source, "Pass --weights resident.")
+        self.footprint = frozen_footprint(
+            source, self.verdict, self.lora, self._targets, longest_row
+        )
+        release_freed_memory()
+
+    def build(self, settings: LoraSettings, seed: int) -> PreTrainedModel:
+        """`settings` hold the arithmetic that was chosen."""
+        if self.verdict.obstacle:
+            model = self._source.load(settings.device)
+        else:
+            dtype = getattr(torch, settings.dtype)
+            model = open_frozen(self._source, settings.weights, dtype, settings.device)
+        attach(model, self._targets, self.lora, seed)
+        return model

@@ -1,0 +1,49 @@
+"""Results as PEFT adapter folders."""
+
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from trainer.data.tokenizer import Tokenizer
+from trainer.export.folder import ModelFolder
+from trainer.host.files import write_json
+from trainer.models.adapters import KEY_PREFIX
+from trainer.models.lora import Lora, LoraLinear, is_meant
+from trainer.models.source import ModelSource
+from trainer.runs.checkpoints import ADAPTER_WEIGHTS
+from trainer.runs.folder import ADAPTER_CONFIG
+
+
+class AdapterFolder(ModelFolder):
+    weights_file = ADAPTER_WEIGHTS
+    key_prefix = KEY_PREFIX
+
+    def __init__(self, tokenizer: Tokenizer, base: ModelSource, lora: Lora) -> None:
+        super().__init__(tokenizer)
+        self._base = base
+        self._lora = lora
+
+    def save_result(self, folder: Path, model: PreTrainedModel) -> None:
+        self.save_trained(folder, model)
+
+    def _save_config(self, folder: Path, model: PreTrainedModel) -> None:
+        """Only keys that PEFT has long had, since it warns of any that it does not know."""
+        modules = dict(model.named_modules())
+        adapted = {name: each for name, each in modules.items() if isinstance(each, LoraLinear)}
+        kinds = sorted({name.rpartition(".")[2] for name in adapted})
+        are_kinds_enough = {name for name in modules if is_meant(name, kinds)} == adapted.keys()
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self._base.hub_name or str(self._base.path.absolute()),
+            "revision": self._base.revision,
+            "r": self._lora.rank,
+            "lora_alpha": self._lora.alpha,
+            "lora_dropout": self._lora.dropout,
+            "use_rslora": self._lora.rslora,
+            "target_modules": kinds if are_kinds_enough else sorted(adapted),
+            "fan_in_fan_out": any(each.is_transposed for each in adapted.values()),
+            "bias": "none",
+            "inference_mode": True,
+        }
+        write_json(folder / ADAPTER_CONFIG, config)

@@ -1,0 +1,114 @@
+"""The memory that this process holds and may take, and a guard against running out of it."""
+
+import ctypes
+import math
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from trainer.host import limits
+from trainer.host.units import format_bytes
+from trainer.settings.errors import MemoryShortError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_CEILINGS = 0.005, 0.5
+# A save must still fit, and so must what is allocated between two looks.
+_LEAST_ROOM = 24 << 20
+_PROCESS = psutil.Process()
+
+
+def resident_memory() -> int:
+    return _PROCESS.memory_info().rss
+
+
+def peak_memory() -> int:
+    """The most resident memory that this process has held, in bytes."""
+    if sys.platform == "win32":
+        return _PROCESS.memory_info().peak_wset
+    # getrusage also counts the parent's memory before exec, so prefer the kernel's own mark.
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def forget_peak() -> None:
+    """For the next run in this process. Only Linux can."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def available_memory() -> int:
+    """What this process may hold in all: a container's limit, or less if less is free."""
+    free = resident_memory() + psutil.virtual_memory().available
+    return min(free, limits.memory_limit() or free)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each step's activations back to the kernel, and the next step faults them in."""
+    _call_allocator("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _call_allocator("mallopt", _M_TRIM_THRESHOLD, 128 << 20)
+
+
+def release_freed_memory() -> None:
+    _call_allocator("MallocExtension_ReleaseFreeMemory")  # tcmalloc's
+    _call_allocator("malloc_trim", 0)
+
+
+def _call_allocator(name: str, *args: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*args)
+
+
+class MemoryGuard:
+    """Near the ceiling it has the allocator give back what is free, and at the ceiling it raises.
+
+    That leaves time to save, which the kernel's own way of ending a process does not.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._ceiling, self._cause = math.inf, ""
+        self._looked = self._ceiling_found = -math.inf
+        self._after_release = 0
+
+    def check(self) -> None:
+        if (now := time.monotonic()) - self._looked < _SECONDS_BETWEEN_LOOKS:
+            return
+        self._looked = now
+        if now - self._ceiling_found > _SECONDS_BETWEEN_CEILINGS:
+            self._find_ceiling()
+        held = resident_memory()
+        room = self._ceiling - held
+        is_near = room < max(3 * _LEAST_ROOM, self._ceiling / 16)
+        if room < _LEAST_ROOM or (is_near and held > self._after_release + _LEAST_ROOM):
+            release_freed_memory()
+            self._find_ceiling()
+            held = self._after_release = resident_memory()
+            if self._ceiling - held < _LEAST_ROOM:
+                raise MemoryShortError(
+                    f"Memory is about to run out: this run holds {format_bytes(held)}, and "
+                    f"{self._cause}.",
+                    "Its steps are saved, and the same command continues. First close other "
+                    "programs or raise the limit, or else lower --tokens-per-pass.",
+                )
+
+    def _find_ceiling(self) -> None:
+        self._ceiling_found, held = time.monotonic(), resident_memory()
+        free = psutil.virtual_memory().available
+        if free < 16 * _LEAST_ROOM:
+            free += psutil.swap_memory().free
+        ceilings = {f"the machine has {format_bytes(free)} free": held + free}
+        if (left := limits.memory_left()) is not None:
+            ceilings[f"its container has {format_bytes(left)} left"] = held + left
+        if self._limit:
+            ceilings[f"--memory-limit is {format_bytes(self._limit)}"] = self._limit
+        self._cause = min(ceilings, key=ceilings.__getitem__)
+        self._ceiling = ceilings[self._cause]

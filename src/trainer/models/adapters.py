@@ -1,0 +1,81 @@
+"""Reading an adapter folder as PEFT writes it."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from trainer.models.frozen import is_linear
+from trainer.models.lora import Lora, attach
+from trainer.models.source import ModelSource
+from trainer.models.stored import StoredTensor, stored_tensors
+from trainer.runs.folder import ADAPTER_CONFIG
+from trainer.settings.errors import InputError
+
+KEY_PREFIX = "base_model.model."
+# Each makes an adapter compute something else than plain LoRA.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+)
+# The other ways to start an adapter also change the base weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    name: str
+    lora: Lora
+    tensors: dict[str, StoredTensor]  # by the model's name for each
+
+    @classmethod
+    def read(cls, source: ModelSource) -> "SavedAdapter":
+        config = source.adapter_config
+        unusual = [name for name in _VARIANTS if config.get(name)]
+        unusual += ["peft_type"] * (config.get("peft_type") != "LORA")
+        unusual += ["init_lora_weights"] * (config.get("init_lora_weights", 1) not in _PLAIN_STARTS)
+        if unusual:
+            raise _not_plain(source.name, f"{unusual[0]} is {config.get(unusual[0])}")
+        rank, alpha = config.get("r"), config.get("lora_alpha")
+        if not (isinstance(rank, int) and isinstance(alpha, int | float) and math.isfinite(alpha)):
+            raise InputError(f"{ADAPTER_CONFIG} of {source.name} lacks r or lora_alpha.")
+        tensors = stored_tensors(source.weight_files())
+        for key, each in tensors.items():
+            if not re.fullmatch(rf"{KEY_PREFIX}.+\.lora_[AB]\.weight", key):
+                raise _not_plain(source.name, f"it holds {key}")
+            if rank < 1 or rank not in each.shape:
+                raise InputError(f"{key} of {source.name} is not of rank {rank}.")
+        by_name = {key.removeprefix(KEY_PREFIX): each for key, each in tensors.items()}
+        return cls(source.name, Lora(rank, alpha, bool(config.get("use_rslora"))), by_name)
+
+    @property
+    def targets(self) -> list[str]:
+        return sorted({name.rsplit(".", 2)[0] for name in self.tensors})
+
+    @torch.no_grad()
+    def apply_to(self, model: PreTrainedModel) -> None:
+        linear = {name for name, module in model.named_modules() if is_linear(module)}
+        if foreign := sorted(set(self.targets) - linear):
+            raise InputError(f"{self.name} adapts {foreign[0]}, which its base model lacks.")
+        attach(model, self.targets, self.lora, seed=0)
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                if name not in self.tensors or self.tensors[name].shape != weight.shape:
+                    raise InputError(f"{name} of {self.name} does not fit its base model.")
+                weight.copy_(self.tensors[name].read())
+
+
+def _not_plain(name: str, why: str) -> InputError:
+    return InputError(
+        f"{name} is not a plain LoRA adapter: {why}.",
+        "Merge it into its base with PEFT, and give the merged model.",
+    )

@@ -1,0 +1,204 @@
+"""A transformers model whose linear layers and embeddings get their weights from a `Matrix`.
+
+The model's own code does all else, so nothing here knows an architecture. Whether that gives the
+model's own results is for `engine/trial.py` to find out.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from trainer.models import hub
+from trainer.models.matrices import HeldMatrix, Matrix, StreamedMatrix, TileReader
+from trainer.models.source import ModelSource
+from trainer.models.stored import StoredTensor, stored_tensors
+from trainer.settings.errors import InputError
+
+
+class FrozenLinear(nn.Module):
+    def __init__(self, replaced: nn.Module, matrix: Matrix) -> None:
+        super().__init__()
+        self.matrix = matrix
+        self.is_transposed = isinstance(replaced, Conv1D)
+        self.weight, self.bias = replaced.weight, cast(Tensor | None, replaced.bias)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
+        """The result is added to `onto`, in place, if that is given."""
+        if torch.is_autocast_enabled(device := inputs.device.type):
+            inputs = inputs.to(torch.get_autocast_dtype(device))
+        apply: Callable[..., Tensor] = _Product.apply
+        return apply(inputs, onto, self)
+
+
+class FrozenEmbedding(nn.Embedding):
+    matrix: Matrix
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.matrix.rows(input)
+
+
+class _Product(torch.autograd.Function):
+    """Keeps nothing for the backward pass, which asks for the tiles again."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, onto: Tensor | None, layer: FrozenLinear) -> Tensor:
+        ctx.layer, ctx.adds = layer, onto is not None
+        if onto is not None:
+            ctx.mark_dirty(onto)
+        multiply = _times if layer.is_transposed else _times_transposed
+        outputs = multiply(inputs, layer.matrix, "forward", onto)
+        return outputs if layer.bias is None else outputs.add_(layer.bias)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        multiply = _times_transposed if ctx.layer.is_transposed else _times
+        is_needed = ctx.needs_input_grad[0]
+        gradient = multiply(outer[0], ctx.layer.matrix, "backward", None) if is_needed else None
+        return gradient, outer[0] if ctx.adds else None, None
+
+
+def _times_transposed(left: Tensor, matrix: Matrix, purpose: str, onto: Tensor | None) -> Tensor:
+    result = left.new_empty(*left.shape[:-1], matrix.shape[0]) if onto is None else onto
+    flat, into = left.reshape(-1, matrix.shape[1]), result.view(-1, matrix.shape[0])
+    for rows, tile in matrix.tiles(left.dtype, purpose):
+        into[:, rows].addmm_(flat, tile.T, beta=int(onto is not None))
+    return result
+
+
+def _times(left: Tensor, matrix: Matrix, purpose: str, onto: Tensor | None) -> Tensor:
+    """Tiles add up here, which must be done in float32."""
+    result = left.new_empty(*left.shape[:-1], matrix.shape[1]) if onto is None else onto
+    flat, into = left.reshape(-1, matrix.shape[0]), result.view(-1, matrix.shape[1])
+    if left.dtype == torch.float32:
+        for rows, tile in matrix.tiles(left.dtype, purpose):
+            into.addmm_(flat[:, rows], tile, beta=int(onto is not None or rows.start > 0))
+        return result
+    total = torch.zeros_like(into, dtype=torch.float32) if onto is None else into.float()
+    for rows, tile in matrix.tiles(left.dtype, purpose):
+        total += flat[:, rows] @ tile
+    into.copy_(total)
+    return result
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Not a subclass, which may do anything with its weight."""
+    return type(module) in (nn.Linear, Conv1D, FrozenLinear)
+
+
+def has_matrix(module: nn.Module) -> bool:
+    return is_linear(module) or isinstance(module, nn.Embedding)
+
+
+def matrices_of(model: nn.Module) -> list[Matrix]:
+    modules = (each for each in model.modules() if isinstance(each, FrozenLinear | FrozenEmbedding))
+    return [module.matrix for module in modules]
+
+
+def empty_model(config: PretrainedConfig, source: ModelSource) -> PreTrainedModel:
+    """With no storage behind its weights."""
+    with hub.loading(f"the model {source.name}"), torch.device("meta"):
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=torch.float32, trust_remote_code=source.trust_remote_code
+        )
+    return model
+
+
+def open_frozen(
+    source: ModelSource, weights: str, dtype: torch.dtype, device: str
+) -> PreTrainedModel:
+    """`weights` is resident or streamed, and `dtype` is what it will mostly compute in."""
+    model = empty_model(source.config, source)
+    stored = _by_model_name(model, stored_tensors(source.weight_files()), source.name)
+    reader = TileReader(device) if weights == "streamed" else None
+    matrices: dict[StoredTensor, Matrix] = {}
+
+    def matrix_of(name: str) -> Matrix:
+        if (each := stored[name]) not in matrices:
+            matrices[each] = (
+                StreamedMatrix(each, reader) if reader else HeldMatrix.read(each, dtype, device)
+            )
+        return matrices[each]
+
+    fill(model, matrix_of, lambda name: stored[name].read() if name in stored else None, device)
+    if (source.path / "generation_config.json").is_file():
+        with hub.loading(f"the model {source.name}"):
+            model.generation_config = GenerationConfig.from_pretrained(source.path)
+    return model
+
+
+def fill(
+    model: PreTrainedModel,
+    matrix_of: Callable[[str], Matrix],
+    tensor_of: Callable[[str], Tensor | None],
+    device: str,
+) -> None:
+    """Make an empty model a frozen one. Both functions take the name of a weight."""
+    _compute_buffers(model, device)
+    for path, module in list(model.named_modules()):
+        prefix = f"{path}." if path else ""
+        for name, buffer in module.named_buffers(recurse=False):
+            if (saved := tensor_of(prefix + name)) is not None:
+                buffer.copy_(saved)
+        for name, empty in list(module.named_parameters(recurse=False)):
+            is_matrix = name == "weight" and has_matrix(module)
+            value = None if is_matrix else tensor_of(prefix + name)
+            if value is None:
+                # Its shape and type can be asked for, and any other use spoils the trial.
+                value = torch.full((), torch.nan, device=device).expand(empty.shape)
+            setattr(module, name, nn.Parameter(value.to(device, torch.float32), False))
+        if is_linear(module):
+            model.set_submodule(path, FrozenLinear(module, matrix_of(f"{prefix}weight")))
+        elif isinstance(module, nn.Embedding):
+            # Under the model's own class, which may scale what `super().forward` gives it.
+            own = () if type(module) is nn.Embedding else (type(module),)
+            module.__class__ = type(type(module).__name__, (*own, FrozenEmbedding), {})
+            cast(FrozenEmbedding, module).matrix = matrix_of(f"{prefix}weight")
+    model.eval()
+
+
+def _compute_buffers(model: PreTrainedModel, device: str) -> None:
+    """Such as rotary frequencies, in the way that from_pretrained does it."""
+    for module in model.modules():
+        module.__dict__.pop("_is_hf_initialized", None)
+        for name, empty in list(module.named_buffers(recurse=False)):
+            unset = torch.nan if empty.is_floating_point() else 0
+            setattr(module, name, torch.full_like(empty, unset, device=device))
+    model.initialize_weights()
+
+
+def _by_model_name(
+    model: PreTrainedModel, in_files: Mapping[str, StoredTensor], model_name: str
+) -> dict[str, StoredTensor]:
+    """Files may hold older names, leave out a prefix, and hold only one of two tied weights."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    wanted = model.state_dict(keep_vars=True)
+    renamings = [
+        each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)
+    ]
+    found = {}
+    for key, stored in in_files.items():
+        renamed = rename_source_key(key, renamings, [], model.base_model_prefix, wanted)[0]
+        if (name := renamed if renamed in wanted else key) in wanted:
+            found[name] = stored
+    tied = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        tied[weight].append(name)
+    for weight, names in tied.items():
+        if (shared := next((found[name] for name in names if name in found), None)) is None:
+            raise InputError(f"{model_name} lacks weights, such as {names[0]}.")
+        for name in names:
+            if (shape := found.setdefault(name, shared).shape) != tuple(weight.shape):
+                raise InputError(
+                    f"{name} of {model_name} has the shape {list(shape)}, and its config.json "
+                    f"says {list(weight.shape)}."
+                )
+    return found

@@ -1,0 +1,94 @@
+"""LoRA layers, with PEFT's arithmetic and names. The tests hold them to PEFT.
+
+PEFT's own layers need the base weights whole in memory, and pass over each output more often.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from trainer.models.frozen import FrozenLinear, is_linear
+from trainer.models.layers import layers_of
+from trainer.settings.errors import InputError, suggest
+from trainer.settings.values import ALL_LINEAR
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    rslora: bool = False
+    dropout: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+
+class LoraLinear(nn.Module):
+    def __init__(self, base: nn.Module, lora: Lora) -> None:
+        super().__init__()
+        self.base_layer = base
+        self.is_transposed = isinstance(base, Conv1D) or getattr(base, "is_transposed", False)
+        outputs, inputs = self.weight.shape[:: -1 if self.is_transposed else 1]
+        self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=self.weight.device)
+        self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=self.weight.device)
+        self._lora = lora
+
+    @property
+    def weight(self) -> Tensor:
+        """Some models ask a layer's weight for its type."""
+        return cast(Tensor, self.base_layer.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, inputs.shape[-1])
+        narrow = self.lora_A(F.dropout(flat, self._lora.dropout, self.training))
+        # The base comes last, since recomputing stops at the last thing that is kept.
+        update, base = self.lora_B(narrow * self._lora.scale), self.base_layer
+        outputs = base(flat, update) if isinstance(base, FrozenLinear) else base(flat) + update
+        return cast(Tensor, outputs).view(*inputs.shape[:-1], -1)
+
+
+def find_targets(model: PreTrainedModel, target_modules: str) -> list[str]:
+    """The full names of the linear layers that --target-modules means."""
+    inside = {module for layer in layers_of(model) for module in layer.modules()}
+    linear = [name for name, each in model.named_modules() if is_linear(each) and each in inside]
+    if target_modules == ALL_LINEAR and linear:
+        return linear
+    wanted = target_modules.split(",")
+    for each in wanted:
+        if not any(is_meant(name, [each]) for name in linear):
+            known = sorted({name.rpartition(".")[2] for name in linear})
+            raise InputError(
+                f"--target-modules: the layers of this model hold no linear layer {each!r}.",
+                f"{suggest(each, known)}Choose from: {', '.join(known)}.",
+            )
+    return [name for name in linear if is_meant(name, wanted)]
+
+
+def is_meant(name: str, target_modules: Sequence[str]) -> bool:
+    return any(f".{name}".endswith(f".{each}") for each in target_modules)
+
+
+def count_parameters(model: PreTrainedModel, targets: Sequence[str], rank: int) -> int:
+    return rank * sum(sum(model.get_parameter(f"{name}.weight").shape) for name in targets)
+
+
+@torch.no_grad()
+def attach(model: PreTrainedModel, targets: Sequence[str], lora: Lora, seed: int) -> None:
+    """Freeze the model, and add adapters that as yet change nothing."""
+    model.requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for name in targets:
+        layer = LoraLinear(model.get_submodule(name), lora).train(model.training)
+        down, bound = layer.lora_A.weight, layer.lora_A.in_features**-0.5
+        down.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
+        layer.lora_B.weight.zero_()
+        model.set_submodule(name, layer)

@@ -1,0 +1,58 @@
+"""Smaller copies of a model's config, with all that decides how it computes left as it is."""
+
+import copy
+from typing import Any
+
+from transformers import PretrainedConfig
+
+_VOCABULARY = 272
+_MLP_WIDTHS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+
+
+def with_few_layers(config: PretrainedConfig) -> PretrainedConfig:
+    """Two, or as many as it takes to have one of each kind."""
+    config = copy.deepcopy(config)
+    for part in _parts(config):
+        if not isinstance(layers := getattr(part, "num_hidden_layers", None), int):
+            continue
+        each_layer = {
+            name: values
+            for name, values in vars(part).items()
+            if isinstance(values, list) and len(values) == layers and "layer" in name
+        }
+        firsts = [values.index(value) for values in each_layer.values() for value in values]
+        part.num_hidden_layers = min(layers, max(1, *firsts, 0) + 1)
+        for name, values in each_layer.items():
+            setattr(part, name, values[: part.num_hidden_layers])
+    return config
+
+
+def shrunken(config: PretrainedConfig) -> PretrainedConfig:
+    """Also narrow. A head keeps its size, on which rotary settings can depend."""
+    config = with_few_layers(config)
+    for part in _parts(config):
+        heads = getattr(part, "num_attention_heads", None)
+        if isinstance(heads, int) and heads > 4:
+            shared = getattr(part, "num_key_value_heads", None)
+            _set(part, "num_key_value_heads", shared and (4 if shared == heads else min(2, shared)))
+            _set(part, "hidden_size", part.hidden_size // heads * 4)
+            _set(part, "word_embed_proj_dim", part.hidden_size)
+            _set(part, "num_attention_heads", 4)
+        for name in _MLP_WIDTHS:
+            if isinstance(getattr(part, name, None), int):
+                _set(part, name, min(getattr(part, name), 96))
+        if (getattr(part, "vocab_size", None) or 0) > _VOCABULARY:
+            part.vocab_size = _VOCABULARY
+            for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+                _set(part, name, getattr(part, name, None) and 0)
+    return config
+
+
+def _parts(config: PretrainedConfig) -> list[Any]:
+    inner = (each for each in vars(config).values() if isinstance(each, PretrainedConfig))
+    return [config, *inner]
+
+
+def _set(config: Any, name: str, value: object) -> None:
+    if getattr(config, name, None) is not None:
+        setattr(config, name, value)

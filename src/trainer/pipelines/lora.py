@@ -1,0 +1,90 @@
+"""`trainer lora`: adapters on a frozen model, which need not fit in memory."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from trainer.data.order import derive_seed
+from trainer.data.records.tokenizers import with_instruct_format, with_template_file
+from trainer.data.tokenizer import Tokenizer
+from trainer.engine.task import Context
+from trainer.export.folder import ModelFolder
+from trainer.host.memory import release_freed_memory, resident_memory
+from trainer.host.units import format_bytes
+from trainer.models.footprint import Footprint
+from trainer.models.source import ModelSource, require_own_base
+from trainer.pipelines.tuning import TuningTask
+from trainer.settings.errors import InputError
+from trainer.settings.layers import Resolved
+from trainer.settings.lora import LoraSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+log = logging.getLogger(__name__)
+
+
+class LoraTask(TuningTask):
+    settings: LoraSettings
+
+    def __init__(self, resolved: Resolved[LoraSettings], context: Context) -> None:
+        super().__init__(resolved, context)
+        settings, frozen = self.settings, self.footprint.frozen
+        assert frozen
+        self.summary = {
+            **self.summary,
+            "model": f"{self.source.name}: {frozen.parameters:,} frozen parameters",
+            "adapter": f"rank {settings.rank}, alpha {settings.alpha:g}, on "
+            f"{settings.target_modules}: {self.footprint.trained_parameters:,} parameters",
+        }
+        _show_memory("reading the records")
+
+    def with_format(self, tokenizer: Tokenizer) -> Tokenizer:
+        rows = self.source.config.get_text_config().vocab_size
+        if tokenizer.size > rows:
+            raise InputError(
+                f"The tokenizer needs {tokenizer.size:,} tokens for these records, and "
+                f"{self.source.name} has {rows:,}. An adapter cannot add any.",
+                "Tune it with `trainer instruct` or `trainer sft`, which can.",
+            )
+        tokenizer = with_template_file(tokenizer, self.settings.chat_template)
+        if tokenizer.chat_templates:
+            return tokenizer
+        log.info("This model has no chat template: a prompt, a newline and its answer make a row.")
+        return with_instruct_format(tokenizer)
+
+    def measure(self) -> Footprint:
+        from trainer.engine.adapting import Adaptation
+
+        self._adaptation = Adaptation(self.source, self.settings, self.row_sizes.longest)
+        self.shortcuts = self._adaptation.verdict.shortcuts
+        return self._adaptation.footprint
+
+    def build_model(self) -> "PreTrainedModel":
+        from trainer.models.end_token import warn_if_unknown
+
+        settings = self.settings
+        model = self._adaptation.build(settings, derive_seed(settings.seed, "adapter"))
+        if (end_id := self.end_id) is not None:
+            warn_if_unknown(model, end_id, str(self.tokenizer.backend.id_to_token(end_id)))
+        _show_memory("opening the model")
+        return model
+
+    @property
+    def layout(self) -> ModelFolder:
+        from trainer.export.adapter import AdapterFolder
+
+        return AdapterFolder(self.tokenizer, self.source, self._adaptation.lora)
+
+    def find_source(self, context: Context) -> ModelSource:
+        """A checkpoint holds only the adapter."""
+        return self._find_base(context)
+
+    def model_inputs(self, context: Context) -> dict[str, Any]:
+        if context.parent and not self.settings.dry_run:
+            require_own_base(context.parent, self.source, context.cache, context.display)
+        return self._hashed_source(context)
+
+
+def _show_memory(stage: str) -> None:
+    release_freed_memory()
+    log.info("Memory after %s: %s.", stage, format_bytes(resident_memory()))

@@ -1,0 +1,65 @@
+"""`trainer lora --pagefile-info`: the memory there is, and what a run needs. Reads no records."""
+
+import dataclasses
+from typing import Any
+
+import psutil
+
+from trainer.data.records.tokenizers import sequence_length
+from trainer.host import limits, paging, volumes
+from trainer.models.footprint import RowSizes
+from trainer.models.source import find_model
+from trainer.settings.errors import TrainerError, first_line
+from trainer.settings.layers import Resolved
+from trainer.settings.lora import LoraSettings
+
+
+def memory_info(resolved: Resolved[LoraSettings]) -> dict[str, Any]:
+    ram, swap = psutil.virtual_memory(), psutil.swap_memory()
+    facts: dict[str, Any] = {
+        "ram_bytes": ram.total,
+        "free_ram_bytes": ram.available,
+        "swap_bytes": swap.total,
+        "free_swap_bytes": swap.free,
+        "container_limit_bytes": limits.memory_limit(),
+        "memory_limit_bytes": resolved.settings.memory_limit,
+        "model": resolved.settings.model,
+        "needs": None,
+        "problem": None,
+        "ways_to_raise": paging.ways_to_raise(),
+    }
+    try:
+        with volumes.cache_folder():
+            facts["needs"] = _needs(resolved)
+    except TrainerError as error:  # the rest is still worth knowing
+        facts["problem"] = first_line(error)
+    return facts
+
+
+def _needs(resolved: Resolved[LoraSettings]) -> dict[str, Any]:
+    from trainer.engine.adapting import Adaptation
+    from trainer.engine.arithmetic import choose_device
+    from trainer.engine.plan import Planner
+    from trainer.host.devices import best_dtype
+
+    settings = resolved.settings
+    source = find_model(
+        settings.model, settings.revision, trust_remote_code=settings.trust_remote_code
+    )
+    length = sequence_length(
+        source, settings.seq_len if resolved.is_given("seq_len") else None, settings.seq_len
+    )
+    footprint, device = Adaptation(source, settings, length).footprint, choose_device(resolved, {})
+    dtype = best_dtype(device, footprint.width) if settings.dtype == "auto" else settings.dtype
+    planner = Planner(resolved, footprint, RowSizes(length, length), device, dtype)
+    plans = {"least": planner.least(), "fastest": planner.fastest()}
+    if planner.peak_bytes(plans["least"]) <= planner.allowed:
+        plans["here"] = planner.choose({})
+    return {
+        name: {
+            "peak_memory_bytes": planner.peak_bytes(plan),
+            "description": planner.describe(plan),
+            **dataclasses.asdict(plan),
+        }
+        for name, plan in plans.items()
+    }
