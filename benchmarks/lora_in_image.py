@@ -1,7 +1,7 @@
 """`trainer lora` in the image, under a container's memory limit, with no swap and a cold cache.
 
 Useful work is 4 x matrix parameters x tokens, so recomputing counts as waste. It is set against the
-best float32 matrix rate seen before and after. With no --records, each row is full and trained
+float32 matrix rate, measured before and after. With no --records, each row is full and trained
 throughout. Other flags go to `trainer lora`.
 """
 
@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import torch
 from measure import measure, seconds_in_steps
@@ -27,6 +28,10 @@ def matrix_parameters(model: Path) -> int:
     with torch.device("meta"):
         modules = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).modules()
     return sum(each.weight.numel() for each in modules if isinstance(each, torch.nn.Linear))
+
+
+def matrix_rates() -> list[float]:
+    return [cpu_matrix_rate(2048, repeats=1) for _ in range(100)]
 
 
 def forget_cached(model: Path) -> None:
@@ -52,13 +57,13 @@ def main(model: Path, memory: str, records: Path | None, flags: list[str], work:
     options = [f"--memory={memory}", f"--memory-swap={memory}", f"--user={os.getuid()}"]
     options += ["--rm", "--network=none", *(f"--volume={mount}" for mount in mounts)]
 
-    rate = cpu_matrix_rate(2048, 20)
+    rates = matrix_rates()
     forget_cached(model)
     ran = measure(
         engine, "run", *options, "trainer:cpu-lowmem", "lora", "--model=/model",
         "--log-interval=1", *flags,
     )  # fmt: skip
-    rate = max(rate, cpu_matrix_rate(2048, 20))
+    rates += matrix_rates()
     result = json.loads((out / "run.json").read_text())["result"]
     seconds = seconds_in_steps(out)
     useful = 4 * matrix_parameters(model) * result["tokens"] / seconds
@@ -67,7 +72,9 @@ def main(model: Path, memory: str, records: Path | None, flags: list[str], work:
         f"{result['tokens']:,} tokens in {seconds:.0f} s of steps, {ran.seconds:.0f} s in all: "
         f"{result['tokens'] / seconds:.1f} tokens/s\n"
         f"peak {result['peak_memory_bytes'] / 2**20:,.0f} MiB under --memory {memory}\n"
-        f"useful work {useful / 1e9:.0f} GFLOP/s of {rate / 1e9:.0f}: {useful / rate:.0%}"
+        f"useful work {useful / 1e9:.0f} GFLOP/s: "
+        f"{useful / median(rates):.0%} of the median matrix rate, {median(rates) / 1e9:.0f}, and "
+        f"{useful / max(rates):.0%} of the best, {max(rates) / 1e9:.0f}"
     )
 
 

@@ -1,4 +1,4 @@
-"""`trainer sft` or `lora` beside TRL's SFTTrainer: tokens a second and peak memory on the same rows.
+"""`trainer sft` or `lora` beside TRL's SFTTrainer: speed and peak memory on the same rows.
 
 Both train one epoch of 16 rows a step, with the loss on answers; adapters are of rank 8 on all
 linear layers. Speed is the rows' tokens over the time spent in steps. Memory is the peak of the

@@ -70,7 +70,7 @@ def test_locked_down_and_set_by_variables_it_trains_on_the_books(engine, out):
     assert engine.run(read_only, "sample", "/output", "--prompt", "It was").startswith("It was")
 
 
-@pytest.mark.parametrize("pipeline", ["sft", "instruct"])
+@pytest.mark.parametrize("pipeline", ["sft", "instruct", "lora"])
 def test_locked_down_it_tunes_a_mounted_model(engine, chat_model, records, out, tmp_path, pipeline):
     model = shutil.copytree(chat_model, tmp_path / "model")
     for path in (model, *model.iterdir()):

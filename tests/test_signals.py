@@ -48,7 +48,7 @@ def stop(process, number=signal.SIGTERM):
 
 def kill_during_a_save(process, out):
     while True:
-        wait_for(lambda: list(out.glob("checkpoints/.*.partial/model.safetensors")), process)
+        wait_for(lambda: list(out.glob("checkpoints/.*.partial/*model.safetensors")), process)
         process.send_signal(signal.SIGSTOP)
         wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, process)
         if list(out.glob("checkpoints/.*.partial")):
@@ -82,12 +82,14 @@ def test_stopped_killed_and_rerun_it_ends_as_if_left_alone(start, out, tmp_path)
     assert outcome(out) == outcome(tmp_path / "straight")
 
 
-@pytest.mark.parametrize("pipeline", ["sft", "instruct"])
+@pytest.mark.parametrize("pipeline", ["sft", "instruct", "lora"])
 def test_a_tuning_run_that_is_stopped_and_killed_ends_as_if_left_alone(
     tune, records, out, tmp_path, pipeline
 ):
     model = save_chat_model(tmp_path / "with-dropout", "gpt2")
     settings = {"model": model, "data": records, "epochs": 15, "keep_checkpoints": 0}
+    if pipeline == "lora":
+        settings |= {"weights": "streamed", "lora_dropout": 0.1}
     tune(pipeline=pipeline, out=tmp_path / "straight", **settings)
     args = (pipeline, *flags(**TUNE | settings, out=out))
     with spawn(*args) as process:
@@ -159,5 +161,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(data, tmp_path):
     assert process.wait() == 0
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l") > 0
     plain = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
-    assert re.search(r"step \d+/300 .* \d+% loss \d\.\d+ +[\d,]+ tokens/s +ETA \d+ s", plain)
+    assert re.search(
+        r"step \d+/300 .* \d+% loss \d\.\d+ +[\d,]+ tokens/s +ETA \d+ s +\d+ MiB", plain
+    )
     assert f"{out}/model" in plain

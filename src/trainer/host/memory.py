@@ -51,6 +51,11 @@ def available_memory() -> int:
     return min(free, limits.memory_limit() or free)
 
 
+def cacheable_bytes() -> int:
+    """The most of its files that the system could keep in memory for this process."""
+    return available_memory() - resident_memory()
+
+
 def keep_freed_memory() -> None:
     """glibc gives each step's activations back to the kernel, and the next step faults them in."""
     _call_allocator("mallopt", _M_MMAP_THRESHOLD, 32 << 20)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from trainer.host.memory import cacheable_bytes
 from trainer.models import hub
 from trainer.models.matrices import HeldMatrix, Matrix, StreamedMatrix, TileReader
 from trainer.models.source import ModelSource
@@ -117,6 +118,10 @@ def open_frozen(
     model = empty_model(source.config, source)
     stored = _by_model_name(model, stored_tensors(source.weight_files()), source.name)
     reader = TileReader(device) if weights == "streamed" else None
+    files = {each.file for each in stored.values()}
+    if reader and sum(file.path.stat().st_size for file in files) > cacheable_bytes():
+        for file in files:
+            file.bypass_cache()
     matrices: dict[StoredTensor, Matrix] = {}
 
     def matrix_of(name: str) -> Matrix:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.models.stored import StoredTensor
+from trainer.models.stored import StoredTensor, aligned_buffer
 
 # Large enough for a product to run at full speed.
 TILE_VALUES = 1 << 22
@@ -79,7 +79,7 @@ class TileReader:
 
     def __init__(self, device: str) -> None:
         self._thread = ThreadPoolExecutor(1, "tile-reader")
-        self._stored = [torch.empty(4 * TILE_VALUES, dtype=torch.uint8) for _ in range(2)]
+        self._stored = [aligned_buffer(4 * TILE_VALUES) for _ in range(2)]
         self._converted = torch.empty(4 * TILE_VALUES, dtype=torch.uint8, device=device)
         self._ahead: tuple[_Request, Future[Tensor]] | None = None
         self._last: _Request | None = None
@@ -92,8 +92,9 @@ class TileReader:
         following = request._replace(first=request.first + len(tile))
         guess = following if following.first < request.matrix.shape[0] else None
         guess = guess or self._came_after.get(request)
-        if tile.dtype != dtype or tile.device != self._converted.device:
-            tile = _shaped(self._converted, dtype, *tile.shape).copy_(tile)
+        if tile.dtype != dtype or tile.device != self._converted.device or tile.data_ptr() % 64:
+            space = self._converted[: tile.numel() * dtype.itemsize]
+            tile = space.view(dtype).view(tile.shape).copy_(tile)
         self._ahead = self._start(guess) if guess else None
         return tile
 
@@ -101,8 +102,7 @@ class TileReader:
         stored, first = request.matrix.stored, request.first
         rows = min(request.matrix.tile_rows, stored.shape[0] - first)
         self._stored.reverse()
-        into = _shaped(self._stored[0], stored.dtype, rows, stored.shape[1])
-        return request, self._thread.submit(stored.read_rows, first, into)
+        return request, self._thread.submit(stored.read_tile, first, rows, self._stored[0])
 
 
 class StreamedMatrix(Matrix):
@@ -131,7 +131,3 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     # In slices, since the product and its widened copy would each be as large as the total.
     for part, rows in zip(total.chunk(8), left.chunk(8), strict=True):
         part.add_(rows @ right)
-
-
-def _shaped(buffer: Tensor, dtype: torch.dtype, rows: int, columns: int) -> Tensor:
-    return buffer[: rows * columns * dtype.itemsize].view(dtype).view(rows, columns)

@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,12 @@ from torch import Tensor
 from trainer.settings.errors import InputError, TrainerError, first_line
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_BLOCK = 4096  # reads past the cache start and end on one, in the file and in memory
+
+
+def aligned_buffer(size: int) -> Tensor:
+    buffer = torch.empty(size + 3 * _BLOCK, dtype=torch.uint8)
+    return buffer[-buffer.data_ptr() % _BLOCK :]
 
 
 class WeightFile:
@@ -29,6 +36,13 @@ class WeightFile:
         weakref.finalize(self, self._file.close)
         self._version = self._current_version()
         self._seeking = threading.Lock()
+        self._uncached: int | None = None
+
+    def bypass_cache(self) -> None:
+        """For a model that the cache cannot hold, filling it costs a core and helps nobody."""
+        with suppress(AttributeError, OSError):  # not every system or volume can
+            self._uncached = os.open(self.path, os.O_RDONLY | os.O_DIRECT)
+            weakref.finalize(self, os.close, self._uncached)
 
     def tensors(self) -> dict[str, "StoredTensor"]:
         try:
@@ -57,7 +71,23 @@ class WeightFile:
             self._file.seek(offset)
             while into and (count := self._file.readinto(into)):
                 into = into[count:]
-        if into or self._current_version() != self._version:
+        self._require_unchanged(is_cut=bool(into))
+
+    def read_aligned(self, offset: int, size: int, buffer: Tensor) -> Tensor:
+        """Those bytes, somewhere in an `aligned_buffer`."""
+        skew = offset % _BLOCK
+        if self._uncached is not None and skew % 4 == 0:
+            blocks = buffer[: math.ceil((skew + size) / _BLOCK) * _BLOCK].numpy().data
+            with suppress(OSError):
+                if os.preadv(self._uncached, [blocks], offset - skew) >= skew + size:
+                    self._require_unchanged(is_cut=False)
+                    return buffer[skew : skew + size]
+            self._uncached = None
+        self.read(offset, buffer[:size].numpy().data)
+        return buffer[:size]
+
+    def _require_unchanged(self, *, is_cut: bool) -> None:
+        if is_cut or self._current_version() != self._version:
             raise TrainerError(
                 f"{self.path} changed while it was in use.",
                 "Saved work is intact. Put the file back, then run the same command again.",
@@ -95,6 +125,11 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype))
+
+    def read_tile(self, first: int, rows: int, buffer: Tensor) -> Tensor:
+        start = self.offset + first * self.row_bytes
+        found = self.file.read_aligned(start, rows * self.row_bytes, buffer)
+        return found.view(self.dtype).view(rows, -1)
 
     def read_rows(self, first: int, into: Tensor) -> Tensor:
         """Fill `into`, which has the stored type, from row `first` on."""
