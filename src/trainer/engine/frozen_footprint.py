@@ -64,7 +64,7 @@ class _Blank(Matrix):
         return iter(())
 
     def rows(self, ids: Tensor) -> Tensor:
-        return torch.zeros(*ids.shape, self.shape[1], requires_grad=True)
+        return torch.zeros(*ids.shape, self.shape[1], requires_grad=True).clone()
 
     def _tile(self, rows: slice, dtype: torch.dtype, purpose: str) -> Tensor:
         raise AssertionError("a blank matrix has no tiles")

@@ -89,8 +89,7 @@ def _times(left: Tensor, matrix: Matrix, purpose: str, onto: Tensor | None) -> T
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Not a subclass, which may do anything with its weight."""
-    return type(module) in (nn.Linear, Conv1D, FrozenLinear)
+    return isinstance(module, nn.Linear | Conv1D | FrozenLinear)
 
 
 def has_matrix(module: nn.Module) -> bool:

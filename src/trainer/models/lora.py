@@ -47,6 +47,10 @@ class LoraLinear(nn.Module):
         """Some models ask a layer's weight for its type."""
         return cast(Tensor, self.base_layer.weight)
 
+    @property
+    def bias(self) -> Tensor | None:
+        return cast(Tensor | None, self.base_layer.bias)
+
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.reshape(-1, inputs.shape[-1])
         narrow = self.lora_A(F.dropout(flat, self._lora.dropout, self.training))
@@ -60,7 +64,9 @@ def find_targets(model: PreTrainedModel, target_modules: str) -> list[str]:
     """The full names of the linear layers that --target-modules means."""
     inside = {module for layer in layers_of(model) for module in layer.modules()}
     linear = [name for name, each in model.named_modules() if is_linear(each) and each in inside]
-    if target_modules == ALL_LINEAR and linear:
+    if not linear:
+        raise InputError(f"The layers of a {model.config.model_type} model hold nothing to adapt.")
+    if target_modules == ALL_LINEAR:
         return linear
     wanted = target_modules.split(",")
     for each in wanted:

@@ -6,7 +6,11 @@ from typing import Any
 from transformers import PretrainedConfig
 
 _VOCABULARY = 272
-_MLP_WIDTHS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_LARGEST = {
+    **dict.fromkeys(("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"), 96),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "depth"), 2),
+    "vocab_size_per_layer_input": _VOCABULARY,
+}
 
 
 def with_few_layers(config: PretrainedConfig) -> PretrainedConfig:
@@ -21,7 +25,7 @@ def with_few_layers(config: PretrainedConfig) -> PretrainedConfig:
             if isinstance(values, list) and len(values) == layers and "layer" in name
         }
         firsts = [values.index(value) for values in each_layer.values() for value in values]
-        part.num_hidden_layers = min(layers, max(1, *firsts, 0) + 1)
+        part.num_hidden_layers = min(layers, max([1, *firsts]) + 1)
         for name, values in each_layer.items():
             setattr(part, name, values[: part.num_hidden_layers])
     return config
@@ -38,9 +42,9 @@ def shrunken(config: PretrainedConfig) -> PretrainedConfig:
             _set(part, "hidden_size", part.hidden_size // heads * 4)
             _set(part, "word_embed_proj_dim", part.hidden_size)
             _set(part, "num_attention_heads", 4)
-        for name in _MLP_WIDTHS:
+        for name, most in _LARGEST.items():
             if isinstance(getattr(part, name, None), int):
-                _set(part, name, min(getattr(part, name), 96))
+                _set(part, name, min(getattr(part, name), most))
         if (getattr(part, "vocab_size", None) or 0) > _VOCABULARY:
             part.vocab_size = _VOCABULARY
             for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
