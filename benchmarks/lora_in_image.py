@@ -1,8 +1,9 @@
 """`trainer lora` in the image, under a container's memory limit, with no swap and a cold cache.
 
-Useful work is 4 x matrix parameters x tokens, so recomputing counts as waste. It is set against the
-float32 matrix rate, measured before and after. With no --records, each row is full and trained
-throughout. Other flags go to `trainer lora`.
+Useful work is 4 x matrix parameters x tokens, so recomputing counts as waste. Shared cores change
+their speed by the minute, so the container is paused now and then to measure the float32 matrix
+rate, and those pauses are not counted. With no --records, each row is full and trained throughout.
+Other flags go to `trainer lora`.
 """
 
 import argparse
@@ -11,8 +12,10 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
+import time
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean
 
 import torch
 from measure import measure, seconds_in_steps
@@ -30,8 +33,25 @@ def matrix_parameters(model: Path) -> int:
     return sum(each.weight.numel() for each in modules if isinstance(each, torch.nn.Linear))
 
 
-def matrix_rates() -> list[float]:
-    return [cpu_matrix_rate(2048, repeats=1) for _ in range(100)]
+class RateProbe(threading.Thread):
+    def __init__(self, engine: str, container: str, run: Path) -> None:
+        super().__init__(daemon=True)
+        self.rates: list[float] = []
+        self.paused_seconds = 0.0
+        self._engine, self._container, self._run = engine, container, run
+
+    def run(self) -> None:
+        while True:
+            time.sleep(10)
+            if (self._run / "events.jsonl").exists() and self._tell("pause"):
+                started = time.perf_counter()
+                self.rates += [cpu_matrix_rate(2048, repeats=1) for _ in range(6)][1:]
+                self.paused_seconds += time.perf_counter() - started
+                self._tell("unpause")
+
+    def _tell(self, action: str) -> bool:
+        command = [self._engine, action, self._container]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
 def forget_cached(model: Path) -> None:
@@ -55,27 +75,36 @@ def main(model: Path, memory: str, records: Path | None, flags: list[str], work:
     mounts += [f"{rows}:/data/{rows.name}:ro", f"{out}:/output"]
     engine = subprocess.check_output(ENGINE, text=True).strip()
     options = [f"--memory={memory}", f"--memory-swap={memory}", f"--user={os.getuid()}"]
-    options += ["--rm", "--network=none", *(f"--volume={mount}" for mount in mounts)]
+    options += [
+        f"--name={work.name}",
+        "--rm",
+        "--network=none",
+        *(f"--volume={mount}" for mount in mounts),
+    ]
 
-    rates = matrix_rates()
+    probe = RateProbe(engine, work.name, out)
     forget_cached(model)
+    if not records:  # a pause in an evaluation would be taken off the steps
+        probe.start()
     ran = measure(
         engine, "run", *options, "trainer:cpu-lowmem", "lora", "--model=/model",
-        "--log-interval=1", *flags,
+        "--log-interval=1", *(() if records else ["--val-fraction=0"]), *flags,
     )  # fmt: skip
-    rates += matrix_rates()
     result = json.loads((out / "run.json").read_text())["result"]
-    seconds = seconds_in_steps(out)
+    seconds = seconds_in_steps(out) - probe.paused_seconds
     useful = 4 * matrix_parameters(model) * result["tokens"] / seconds
     print(ran.output)
     print(
         f"{result['tokens']:,} tokens in {seconds:.0f} s of steps, {ran.seconds:.0f} s in all: "
         f"{result['tokens'] / seconds:.1f} tokens/s\n"
-        f"peak {result['peak_memory_bytes'] / 2**20:,.0f} MiB under --memory {memory}\n"
-        f"useful work {useful / 1e9:.0f} GFLOP/s: "
-        f"{useful / median(rates):.0%} of the median matrix rate, {median(rates) / 1e9:.0f}, and "
-        f"{useful / max(rates):.0%} of the best, {max(rates) / 1e9:.0f}"
+        f"peak {result['peak_memory_bytes'] / 2**20:,.0f} MiB under --memory {memory}"
     )
+    if probe.rates:
+        rate = harmonic_mean(probe.rates)
+        print(
+            f"useful work {useful / 1e9:.0f} GFLOP/s: {useful / rate:.0%} of the matrix rate, "
+            f"{rate / 1e9:.0f} (from {min(probe.rates) / 1e9:.0f} to {max(probe.rates) / 1e9:.0f})"
+        )
 
 
 if __name__ == "__main__":
