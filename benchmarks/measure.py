@@ -18,14 +18,14 @@ class Measured:
     output: str
 
 
-def measure(*command: object) -> Measured:
+def measure(*command: object, status: int = 0) -> Measured:
     started = time.perf_counter()
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
         output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
+        _, ending, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(ending)
+    if process.returncode != status:
         sys.exit(f"Exit status {process.returncode} from: {' '.join(map(str, command))}")
     return Measured(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
 

@@ -3,7 +3,7 @@ import os
 from dataclasses import dataclass
 
 import pytest
-from helpers import TINY, TUNE, flags, prose, questions, write_jsonl
+from helpers import CONTINUAL, TINY, TUNE, flags, prose, questions, write_jsonl
 from hypothesis import HealthCheck, settings
 
 from trainer.cli.app import run
@@ -152,5 +152,16 @@ def tune(trainer, chat_model, records, out):
     def call(*args, pipeline="sft", status=0, stop=None, **changes):
         settings = {**TUNE, "model": chat_model, "data": records, "out": out, **changes}
         return trainer(pipeline, *flags(**settings), *args, status=status, stop=stop)
+
+    return call
+
+
+@pytest.fixture
+def continual(trainer, chat_model, text, out):
+    """Trains the tiny chat model further on text. Keywords are settings."""
+
+    def call(*args, status=0, stop=None, **changes):
+        settings = {**CONTINUAL, "model": chat_model, "data": text, "out": out, **changes}
+        return trainer("continual", *flags(**settings), *args, status=status, stop=stop)
 
     return call

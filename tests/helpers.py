@@ -40,6 +40,18 @@ TUNE = {
     "threads": 1,
     "device": "cpu",
 }
+CONTINUAL = {
+    "seq_len": 16,
+    "segment_tokens": 1000,
+    "epochs": 2,
+    "steps_per_epoch": 3,
+    "learning_rate": 3e-3,
+    "log_interval": 1,
+    "save_interval": 4,
+    "eval_iters": 2,
+    "threads": 1,
+    "device": "cpu",
+}
 
 
 def public(name):

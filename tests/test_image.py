@@ -7,7 +7,18 @@ import subprocess
 import uuid
 
 import pytest
-from helpers import ROOT, TINY, TUNE, flags, logged_steps, manifest, outcome, public, wait_for
+from helpers import (
+    CONTINUAL,
+    ROOT,
+    TINY,
+    TUNE,
+    flags,
+    logged_steps,
+    manifest,
+    outcome,
+    public,
+    wait_for,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import __version__
@@ -80,6 +91,18 @@ def test_locked_down_it_tunes_a_mounted_model(engine, chat_model, records, out, 
     result = manifest(out)["result"]
     assert result["val_loss"] < result["initial_val_loss"]
     assert AutoTokenizer.from_pretrained(out / "model").chat_template
+
+
+@pytest.mark.parametrize("pipeline", ["continual", "instruct"])
+def test_locked_down_it_trains_a_module_from_a_mounted_file(engine, text, records, out, pipeline):
+    data, settings = (text, CONTINUAL) if pipeline == "continual" else (records, TUNE)
+    mounts = ["-v", f"{data}:/data/{data.name}:ro", "-v", f"{ROOT}/configs/examples:/code:ro"]
+    options = [*engine.locked_down, *mounts, *volume(out)]
+    factory = "--model-factory=/code/own_model.py:build"
+    engine.run(options, pipeline, factory, *flags(**settings, tokenizer="bytes"))
+    result = manifest(out)["result"]
+    assert result["val_loss"] < result["initial_val_loss"]
+    engine.run(options, "sample", "/output", factory, "--prompt", "the cat")
 
 
 def test_the_demo_needs_no_mounts_and_follows_the_containers_limits(engine):

@@ -163,21 +163,20 @@ def test_idle_priority_reaches_the_threads_that_compute(chat_model, records, out
 
 
 def test_a_models_hash_is_remembered_until_its_file_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(hashes, "_LEAST_BYTES", 0)
     monkeypatch.setattr(hashes, "_LEAST_AGE_SECONDS", -1)
     monkeypatch.setattr(hashes, "_BLOCK_BYTES", 4)
     path = tmp_path / "weights"
 
     def reads():
         amounts = []
-        assert hashes.remembered_sha256(path, tmp_path, amounts.append) == sha256_file(path)
+        assert hashes.Notes(tmp_path).sha256(path, amounts.append) == sha256_file(path)
         return len(amounts)
 
     path.write_text("twelve bytes")
-    assert (reads(), reads()) == (3, 1)
+    assert (reads(), reads()) == (3, 0)
     os.utime(path, (0, 0))
     path.write_text("TWELVE BYTES")
     assert reads() == 3
     for note in (tmp_path / "hashes").iterdir():
-        note.write_text("0" + note.read_text())
+        note.write_text(note.read_text().replace('["', '["0'))
     assert reads() == 3

@@ -2,7 +2,9 @@
 
 import os
 import pty
+import random
 import re
+import select
 import signal
 import subprocess
 import time
@@ -10,10 +12,12 @@ import time
 import psutil
 import pytest
 from helpers import (
+    CONTINUAL,
     TINY,
     TUNE,
     checkpoint_steps,
     command,
+    contents,
     flags,
     lines,
     logged_steps,
@@ -102,6 +106,75 @@ def test_a_tuning_run_that_is_stopped_and_killed_ends_as_if_left_alone(
     assert outcome(out) == outcome(tmp_path / "straight")
 
 
+def test_continual_killed_at_seeded_points_and_at_boundaries_ends_as_if_left_alone(
+    continual, text, out, tmp_path
+):
+    model = save_chat_model(tmp_path / "with-dropout", "gpt2")
+    settings = {"model": model, "data": text, "segment_tokens": 400, "steps_per_epoch": 10}
+    straight = tmp_path / "straight"
+    continual(out=straight, **settings)
+    generator = random.Random(0)
+    moments = [
+        lambda: list(out.glob("segments/.*.partial/*")),
+        (out / "segments/3").exists,
+        (out / "checkpoints/step-00000100").exists,
+        *(
+            lambda step=step: logged_steps(out) >= step
+            for step in sorted(generator.sample(range(105, 170), 2))
+        ),
+    ]
+    for has_come in moments:
+        with spawn("continual", *flags(**CONTINUAL | settings, out=out)) as process:
+            wait_for(has_come, process)
+            process.kill()
+    continual(**settings)
+    assert outcome(out) == outcome(straight)
+    assert contents(out / "segments") == contents(straight / "segments")
+
+
+def test_sigusr1_saves_and_sigint_with_no_terminal_exits_75(chat_model, text, out):
+    settings = CONTINUAL | {"steps_per_epoch": 10**6, "save_interval": 10**6}
+    with spawn("continual", *flags(**settings, model=chat_model, data=text, out=out)) as process:
+        try:
+            wait_for(lambda: logged_steps(out), process)
+            process.send_signal(signal.SIGUSR1)
+            wait_for(lambda: checkpoint_steps(out), process)
+            wait_for(lambda: logged_steps(out) > checkpoint_steps(out)[0] + 3, process)
+            stop(process, signal.SIGINT)
+        finally:
+            process.kill()
+    reasons = [event["reason"] for event in lines(out / "events.jsonl")]
+    assert (reasons, len(checkpoint_steps(out))) == (["a new run", "SIGUSR1", "SIGINT"], 2)
+
+
+def test_ctrl_c_on_a_terminal_offers_to_restart_and_does_if_nobody_answers(chat_model, text, out):
+    settings = CONTINUAL | {"steps_per_epoch": 10**6, "restart_delay": 3}
+    args = command("continual", *flags(**settings, model=chat_model, data=text, out=out))
+    screen, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    shown = bytearray()
+
+    def has_shown(words, times):
+        if select.select([screen], [], [], 0)[0]:
+            shown.extend(os.read(screen, 65536))
+        return shown.count(words) >= times
+
+    with subprocess.Popen(["setsid", "--ctty", *args], **streams) as process:
+        try:
+            for number, answer in enumerate((b"r\n", b"", b"s\n"), start=1):
+                wait_for(lambda number=number: has_shown(b"optimizer", number), process)
+                os.write(screen, b"\x03")
+                wait_for(lambda number=number: has_shown(b"to restart", number), process)
+                os.write(screen, answer)
+            assert process.wait(60) == 75
+        finally:
+            process.kill()
+            os.close(screen)
+            os.close(terminal)
+    kinds = [event["event"] for event in lines(out / "events.jsonl")]
+    assert kinds == ["start", *["stop", "restart", "resume"] * 2, "stop"]
+
+
 def test_a_stop_cuts_a_long_step_short(start, out):
     process = start(n_embd=256, n_layer=8, seq_len=256, batch_size=8, grad_accum=2000)
     wait_for((out / "events.jsonl").exists, process)
@@ -162,6 +235,7 @@ def test_a_terminal_gets_a_bar_and_its_cursor_back(data, tmp_path):
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l") > 0
     plain = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
     assert re.search(
-        r"step \d+/300 .* \d+% loss \d\.\d+ +[\d,]+ tokens/s +ETA \d+ s +\d+ MiB", plain
+        r"step \d+/300 .* \d+% loss \d\.\d+ +[\d,]+ tokens/s +ETA \d+ s +CPU \d+%  RAM \d+ MiB",
+        plain,
     )
     assert f"{out}/model" in plain

@@ -18,7 +18,7 @@ def main() -> None:
 
     status = run(sys.argv[1:], stop)
     # The outcome is settled: a late signal must not change it, nor a last collection delay it.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()
     sys.exit(status)

@@ -19,6 +19,7 @@ from trainer.cli.options import SettingsCommand
 from trainer.host.libraries import give_way, set_up_libraries
 from trainer.host.signals import StopRequest
 from trainer.settings import files
+from trainer.settings.continual import ContinualSettings
 from trainer.settings.declare import Settings
 from trainer.settings.errors import InputError, TrainerError, suggest
 from trainer.settings.gpt import GptSettings
@@ -47,6 +48,12 @@ PIPELINES = {
         "GptTask",
         "Pre-train a language model from scratch.",
         "trainer gpt --data books/ --out runs/books --preset cpu_quick",
+    ),
+    "continual": Pipeline(
+        ContinualSettings,
+        "ContinualTask",
+        "Keep training a model over a large token stream.",
+        "trainer continual --model runs/books --data corpus/ --out runs/more --preset single_pass",
     ),
     "sft": Pipeline(
         SftSettings,

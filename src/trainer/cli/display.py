@@ -3,13 +3,15 @@
 import json
 import logging
 import os
+import select
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any, TextIO
 
-from trainer.host.memory import resident_memory
+from trainer.host.monitor import usage
 from trainer.host.units import format_bytes, format_duration
 from trainer.runs.display import Advance, Display
 from trainer.runs.journal import timestamp
@@ -49,8 +51,22 @@ def format_rate(rate: float) -> str:
     return f"{rate:,.{0 if rate >= 10 else 1}f} tokens/s"
 
 
-def memory_now() -> str:
-    return format_bytes(resident_memory())
+def describe_usage() -> str:
+    now = usage()
+    parts = [] if now.cpu_percent is None else [f"CPU {now.cpu_percent}%"]
+    parts.append(f"RAM {format_bytes(now.memory_bytes)}")
+    if now.gpu_memory_bytes is not None:
+        load = "" if now.gpu_percent is None else f"{now.gpu_percent}% "
+        parts.append(f"GPU {load}{format_bytes(now.gpu_memory_bytes)}")
+    return "  ".join(parts)
+
+
+def _has_keyboard() -> bool:
+    """A job in the background would be suspended for reading."""
+    try:
+        return sys.stderr.isatty() and os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 class PlainDisplay(Display):
@@ -74,8 +90,8 @@ class PlainDisplay(Display):
             done += amount
             if time.monotonic() - last_said > _SECONDS_OF_SILENCE:
                 last_said = self._last_line = time.monotonic()
-                share = f"{min(1, done / total):.0%}, " if total else ""
-                self.message("info", f"{label}: {share}memory {memory_now()}")
+                share = f"{min(1, done / total):.0%}  " if total else ""
+                self.message("info", f"{label}: {share}{describe_usage()}")
 
         yield advance
 
@@ -90,17 +106,32 @@ class PlainDisplay(Display):
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
         parts = [f"step {metrics['step']}" + (f"/{self._steps}" if self._steps else "")]
+        if "segment" in metrics:
+            parts.append(f"segment {metrics['segment']}  epoch {metrics['epoch']}")
         parts.append(f"loss {format_loss(metrics['loss'])}")
-        for name in ("epoch_loss", "train_loss", "val_loss"):
+        for name in ("epoch_loss", "train_loss", "val_loss", "probe_loss"):
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.4f}")
         parts.append(f"lr {metrics['learning_rate']:.2e}")
         if metrics["tokens_per_second"]:
             parts.append(format_rate(metrics["tokens_per_second"]))
-        parts.append(f"memory {memory_now()}")
+        parts.append(describe_usage())
         if self._eta is not None and metrics["step"] < self._steps:
             parts.append(f"ETA {format_duration(self._eta)}")
         self._print("  ".join(parts))
+
+    def wants_restart(self, seconds: float) -> bool:
+        if not _has_keyboard():
+            return False
+        wait = format_duration(seconds)
+        self.message("info", f"Type s to stop or r to restart, then Enter. It restarts in {wait}.")
+        deadline = time.monotonic() + seconds
+        while select.select([sys.stdin], [], [], max(0, deadline - time.monotonic()))[0]:
+            answer = os.read(sys.stdin.fileno(), 1024)
+            if not answer or answer.strip()[:1].lower() in (b"s", b"q", b"r"):
+                return answer.strip()[:1].lower() == b"r"
+            self.message("info", "Type s or r.")
+        return True
 
     def sample(self, text: str) -> None:
         self._print(f"\nA sample from the model:\n{text}")
@@ -119,9 +150,7 @@ class JsonDisplay(PlainDisplay):
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
         eta = None if self._eta is None else round(self._eta, 1)
-        self._print(
-            _json_line("step", {**metrics, "eta_seconds": eta, "memory_bytes": resident_memory()})
-        )
+        self._print(_json_line("step", {**metrics, "eta_seconds": eta, **asdict(usage())}))
 
     def sample(self, text: str) -> None:
         self._print(_json_line("sample", {"text": text}))

@@ -14,9 +14,11 @@ _GROUP_ORDER = (
     "Run",
     "Model",
     "Adapter",
+    "Segments",
     "Length and batches",
     "Reading files",
     "Optimizer",
+    "Your own model",
     "Computing",
     "Saving and reporting",
 )

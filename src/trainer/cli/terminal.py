@@ -18,16 +18,16 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from trainer.cli.display import PlainDisplay, format_loss, format_rate, memory_now
+from trainer.cli.display import PlainDisplay, describe_usage, format_loss, format_rate
 from trainer.host.units import format_duration
 from trainer.runs.display import Advance
 
 _STYLES = {"warning": "yellow", "error": "red"}
 
 
-class _MemoryColumn(ProgressColumn):
+class _UsageColumn(ProgressColumn):
     def render(self, task: Task) -> Text:
-        return Text(memory_now())
+        return Text(describe_usage(), no_wrap=True)
 
 
 class TerminalDisplay(PlainDisplay):
@@ -39,7 +39,7 @@ class TerminalDisplay(PlainDisplay):
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TaskProgressColumn(),
             TextColumn("{task.fields[detail]}"),
-            _MemoryColumn(),
+            _UsageColumn(),
             console=self._console,
             refresh_per_second=4,
             transient=True,

@@ -39,8 +39,11 @@ class Preparation:
         spec = tokenizer if isinstance(tokenizer, str) else [tokenizer.sha256, tokenizer.end_id]
         self._key = files.sha256_json([FORMAT, corpus.fingerprint(), spec, val_fraction])
 
+    def folder_in(self, cache: Path) -> Path:
+        return cache / PREPARED / self._key[:24]
+
     def cached(self, cache: Path) -> TokenData:
-        return self.into(cache / PREPARED / self._key[:24], overwrite=True)
+        return self.into(self.folder_in(cache), overwrite=True)
 
     def into(self, folder: Path, *, overwrite: bool) -> TokenData:
         """Prepare, unless the folder holds this very preparation whole already."""

@@ -4,8 +4,9 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from trainer.data.corpus import Corpus
+from trainer.data.corpus import TEXT_SUFFIXES, Corpus
 from trainer.data.prepare import Preparation
+from trainer.data.sources import Source
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import Split, TokenData, is_prepared, open_prepared, open_split
 from trainer.data.vocabulary import fixed_tokenizer, is_learnt
@@ -53,16 +54,7 @@ class StreamReader:
             log.warning("--tokenizer is ignored: %s is already tokenised.", folder)
         if is_given("val_fraction") and needs_val:
             log.warning("--val-fraction is ignored: %s is already split.", folder)
-        made = (folder / "train.bin").stat().st_mtime
-        texts = (
-            path
-            for suffix in ("txt", "jsonl", "gz", "parquet")
-            for path in folder.glob(f"*.{suffix}")
-        )
-        if newer := next(
-            (path for path in texts if path.is_file() and path.stat().st_mtime > made), None
-        ):
-            log.warning("Training on train.bin, although %s is newer: prepare it again?", newer)
+        warn_of_newer_text(folder / "train.bin")
         return tokens
 
     def _tokenizer_for_text(
@@ -110,6 +102,16 @@ class StreamReader:
         except InputError as error:
             raise InputError(f"--val-data {name}: {error}") from None
         return dataclasses.replace(tokens.train, name=name)
+
+
+def warn_of_newer_text(tokens: Path) -> None:
+    suffixes, made = set(TEXT_SUFFIXES) - {"", ".json", ".md"}, tokens.stat().st_mtime
+    for path in sorted(tokens.parent.iterdir()):
+        if Source(path.name).suffix in suffixes and path.is_file() and path.stat().st_mtime > made:
+            log.warning(
+                "Training on %s, although %s is newer: prepare it again?", tokens.name, path
+            )
+            return
 
 
 def require_same_tokenizer(

@@ -49,9 +49,15 @@ def is_prepared(path: Path) -> bool:
     return any((path / name).is_file() for name in ("train.bin", "val.bin"))
 
 
-def open_prepared(
-    folder: Path, stand_in: Tokenizer | None = None, *, needs_val: bool = True
-) -> TokenData:
+@dataclass(frozen=True)
+class Prepared:
+    meta: dict[str, Any]
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    dtype: np.dtype[Any]
+
+
+def describe_prepared(folder: Path, stand_in: Tokenizer | None) -> Prepared:
     """`stand_in` is the tokenizer for a folder that has none."""
     meta, tokenizer = _read_meta(folder)
     tokenizer = tokenizer or stand_in
@@ -78,20 +84,25 @@ def open_prepared(
     dtype = _DTYPES.get(str(meta.get("dtype", dtype_for(vocab_size).name)))
     if dtype is None:
         raise InputError(f"{folder / META}: dtype must be uint16 or uint32, not {meta['dtype']}.")
+    return Prepared(meta, tokenizer, vocab_size, dtype)
+
+
+def open_prepared(
+    folder: Path, stand_in: Tokenizer | None = None, *, needs_val: bool = True
+) -> TokenData:
+    found = describe_prepared(folder, stand_in)
+    meta = found.meta
 
     def split(name: str) -> Split:
         expected = meta.get(f"{name}_tokens"), meta.get(f"{name}_sha256")
-        return open_split(folder / f"{name}.bin", dtype, vocab_size, *expected)
+        return open_split(folder / f"{name}.bin", found.dtype, found.vocab_size, *expected)
 
     train = split("train")
     val = split("val") if needs_val and meta.get("val_tokens") != 0 else None
-    return TokenData(train, val, vocab_size, tokenizer)
+    return TokenData(train, val, found.vocab_size, found.tokenizer)
 
 
-def open_split(
-    path: Path, dtype: np.dtype[Any], vocab_size: int, count: object = None, sha256: object = None
-) -> Split:
-    """Read a token file through once, checking it against the count and hash if they are known."""
+def count_tokens(path: Path, dtype: np.dtype[Any]) -> int:
     if not path.is_file():
         remedy = "Add it, or pass --val-data, or --val-fraction 0 to train without validation."
         raise InputError(f"{path} is missing.", remedy if path.name == "val.bin" else _AGAIN)
@@ -103,9 +114,17 @@ def open_split(
             f"{path} is truncated: {size:,} bytes is not a whole number of {dtype.name} tokens.",
             _AGAIN,
         )
-    if isinstance(count, int) and count != size // dtype.itemsize:
+    return size // dtype.itemsize
+
+
+def open_split(
+    path: Path, dtype: np.dtype[Any], vocab_size: int, count: object = None, sha256: object = None
+) -> Split:
+    """Read a token file through once, checking it against the count and hash if they are known."""
+    present = count_tokens(path, dtype)
+    if isinstance(count, int) and count != present:
         raise InputError(
-            f"{path} holds {size // dtype.itemsize:,} {dtype.name} tokens, but meta.json says "
+            f"{path} holds {present:,} {dtype.name} tokens, but meta.json says "
             f"{count:,}: it is truncated or was changed.",
             _AGAIN,
         )
@@ -115,13 +134,13 @@ def open_split(
         while block := file.read(_SCAN_BYTES):
             digest.update(block)
             offset = (file.tell() - len(block)) // dtype.itemsize
-            _check_ids(path, np.frombuffer(block, dtype), offset, vocab_size, sha256 is None)
+            check_ids(path, np.frombuffer(block, dtype), offset, vocab_size, sha256 is None)
     if isinstance(sha256, str) and sha256 != digest.hexdigest():
         raise InputError(f"{path} does not match the checksum in meta.json.", _AGAIN)
     return Split(str(path), np.asarray(np.memmap(path, dtype, "r")), digest.hexdigest())
 
 
-def _check_ids(path: Path, ids: Tokens, offset: int, vocab_size: int, check_width: bool) -> None:
+def check_ids(path: Path, ids: Tokens, offset: int, vocab_size: int, check_width: bool) -> None:
     if ids.max() >= vocab_size:
         index = int(np.argmax(ids >= vocab_size))
         raise InputError(

@@ -7,7 +7,9 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from trainer.data.corpus import Corpus, Piece
 from trainer.data.tokenizer import END_TOKEN, Tokenizer
+from trainer.models.source import ModelSource
 from trainer.runs.display import Display
+from trainer.settings.errors import InputError
 
 # The BPE trainer's memory grows with the distinct words it sees, so it sees an even sample.
 BPE_SAMPLE_BYTES = 24 << 20
@@ -21,6 +23,16 @@ def is_learnt(spec: str) -> bool:
 
 def fixed_tokenizer(spec: str) -> Tokenizer:
     return _byte_tokenizer() if spec == "bytes" else Tokenizer.load(spec)
+
+
+def given_tokenizer(model: ModelSource | None, spec: str | None) -> Tokenizer | None:
+    """The model's own, or else the one that --tokenizer names."""
+    own = Tokenizer.of_model(model) if model else None
+    named = fixed_tokenizer(spec) if spec and not is_learnt(spec) else None
+    # A model that has been tuned may have gained an end token.
+    if own and named and not named.backend.get_vocab().items() <= own.backend.get_vocab().items():
+        raise InputError(f"--tokenizer {spec} is not the model's own.", "Leave it out.")
+    return own or named
 
 
 def learn_tokenizer(spec: str, corpus: Corpus, val_fraction: float, display: Display) -> Tokenizer:

@@ -6,11 +6,12 @@ import numpy as np
 
 from trainer.data.batch import Batch
 from trainer.data.order import Indices, derive_seed, shuffled
+from trainer.data.stretches import Stretch
 from trainer.data.tokens import Tokens
 
 
 class Windows:
-    def __init__(self, tokens: Tokens, length: int) -> None:
+    def __init__(self, tokens: Tokens | Stretch, length: int) -> None:
         self._tokens = tokens
         self._length = length
         self._targets = len(tokens) - 1
@@ -31,6 +32,16 @@ class Windows:
             starts[chosen] = tiles * self._length + derive_seed(seed, "offset", epoch) % (slack + 1)
         return starts
 
+    def tiling_starts(self, first: int, count: int, seed: int) -> Indices:
+        """The same for a single pass in which each token is a target once. One window is short."""
+        tiles = -(-self._targets // self._length)
+        return shuffled(np.arange(first, min(tiles, first + count)), tiles, seed) * self._length
+
+    def drawn_starts(self, most: int, seed: int) -> Indices:
+        """Up to `most` windows that do not overlap."""
+        available = max(1, self._targets // self._length)
+        return shuffled(np.arange(min(most, available)), available, seed) * self._length
+
     def fixed_starts(self, most: int) -> Indices:
         """Up to `most` windows that do not overlap, spread evenly over the stream."""
         available = self._targets // self._length
@@ -38,16 +49,21 @@ class Windows:
         return np.arange(count) * available // max(1, count) * self._length
 
     def batches(self, starts: Indices, tokens_per_pass: int) -> Iterator[Batch]:
-        rows = max(1, tokens_per_pass // self._length)
-        for first in range(0, len(starts), rows):
-            yield self._batch(starts[first : first + rows], self._length)
+        rows, is_full = (
+            max(1, tokens_per_pass // self._length),
+            starts + self._length <= self._targets,
+        )
+        full = starts[is_full]
+        for first in range(0, len(full), rows):
+            yield self._batch(full[first : first + rows])
+        if not is_full.all():
+            yield self._batch(starts[~is_full])
 
     def whole(self, tokens_per_pass: int) -> Iterator[Batch]:
         """Every token but the first as a target, exactly once."""
-        yield from self.batches(self.fixed_starts(self._targets), tokens_per_pass)
-        if rest := self._targets % self._length:
-            yield self._batch(np.array([self._targets - rest]), rest)
+        return self.batches(np.arange(0, self._targets, self._length), tokens_per_pass)
 
-    def _batch(self, starts: Indices, length: int) -> Batch:
-        windows = self._tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64)
+    def _batch(self, starts: Indices) -> Batch:
+        rows = [self._tokens[start : start + self._length + 1] for start in starts.tolist()]
+        windows = np.stack(rows).astype(np.int64)
         return Batch(windows[:, :-1], windows[:, 1:])

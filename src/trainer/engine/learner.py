@@ -43,7 +43,7 @@ class Learner:
         self._advance: Advance = lambda _: None
         self.model = task.build_model().to(arithmetic.device).train()
         self._scorer = Scorer(self.model, self._dtype, task.longest_row, task.shortcuts)
-        if task.longest_row and not self._scorer.packs:
+        if task.is_of_records and not self._scorer.packs:
             log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
         layers = layers_of(self.model)
         self._layers = len(layers)
@@ -65,11 +65,15 @@ class Learner:
         batches = list(self._task.batches(step, self._tokens_per_pass))
         trained_tokens = sum(batch.trained_tokens for batch in batches)
         rate = self._task.learning_rate(step)
+        statistics = [
+            (each, each.clone()) for each in self._task.layout.changed_by_a_pass(self.model)
+        ]
         try:
             total = torch.zeros((), dtype=torch.float64, device=self.model.device)
             work = (1 + _BACKWARD_WORK) * self._layers * sum(batch.tokens for batch in batches)
             with working(f"Step {step:,}", work) as self._advance:
                 for index, batch in enumerate(batches):
+                    self._check_stop()
                     self._seed_dropout(step, index)
                     loss = self._scorer.summed_loss(batch)
                     (loss * (scale / trained_tokens)).backward()
@@ -79,7 +83,10 @@ class Learner:
             is_finite = math.isfinite(norm) and math.isfinite(mean)
             if is_finite:
                 self._optimizer.step(rate, self._check_stop)
+                statistics.clear()
         finally:
+            for changed, as_it_was in statistics:
+                changed.data.copy_(as_it_was)
             self._advance = lambda _: None
             torch._foreach_zero_(self._optimizer.gradients)
         after = dataclasses.replace(
@@ -99,14 +106,14 @@ class Learner:
             after.loss_scale = scale * (0.5 if not is_finite else 1 if after.steps_at_scale else 2)
         return after
 
-    def evaluate(self, advance: Advance) -> dict[str, float]:
+    def evaluate(self, step: int, advance: Advance) -> dict[str, float]:
         # Narrower products would round away much of a tuned model's small changes.
         scorer = self._scorer.in_float32() if self._task.steps_per_epoch else self._scorer
         # Compiling again for evaluation would cost more than it saves, and hold up a stop.
         with torch.compiler.set_stance("force_eager"):
             return {
                 name: scorer.mean_loss(batches, advance)
-                for name, batches in self._task.evaluation(self._tokens_per_pass).items()
+                for name, batches in self._task.evaluation(self._tokens_per_pass, step).items()
             }
 
     def save_model(self, folder: Path) -> None:
@@ -130,9 +137,12 @@ class Learner:
         if with_optimizer:
             self._optimizer.load_state(_tensors(folder / OPTIMIZER))
 
-    def _after_layer(self, _: nn.Module, __: Any, output: Tensor | tuple[Tensor, ...]) -> None:
+    def _after_layer(self, _: nn.Module, __: Any, output: object) -> None:
         """Between layers, in both directions: look for a stop, and show that work goes on."""
-        hidden = output if isinstance(output, Tensor) else output[0]
+        hidden = output[0] if isinstance(output, tuple) and output else output
+        if not isinstance(hidden, Tensor):
+            self._check_stop()
+            return
         tokens = hidden.shape[:-1].numel()
 
         def advance(work: int) -> None:

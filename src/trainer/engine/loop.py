@@ -8,12 +8,12 @@ from contextlib import nullcontext
 
 from trainer.engine.learner import Learner
 from trainer.engine.pace import Pace
-from trainer.engine.task import Task
+from trainer.engine.task import Position, Task
 from trainer.host.signals import StopRequest
 from trainer.runs.checkpoints import Progress
 from trainer.runs.display import Display
 from trainer.runs.recorder import Recorder
-from trainer.settings.errors import MemoryShortError, Stopped, TrainerError
+from trainer.settings.errors import LastingError, MemoryShortError, Stopped
 
 # Bad steps in a row before a run counts as diverged: enough for a float16 loss scale to settle.
 PATIENCE = 25
@@ -41,7 +41,9 @@ class Loop:
         first_step = progress.step
         try:
             if progress.step == 0 and self._task.steps_per_epoch:
-                progress.initial_val_loss = _finite(self._evaluate()).get("val_loss")
+                losses = _finite(self._evaluate(0))
+                progress.initial_val_loss = losses.get("val_loss")
+                progress.initial_probe_loss = losses.get("probe_loss")
             if not progress.is_reported:
                 self._conclude(progress)
             while progress.step < self._task.steps:
@@ -78,42 +80,48 @@ class Loop:
     def _conclude(self, progress: Progress) -> None:
         """Evaluate, log and save as is due. A stop in here means that a resume does it again."""
         settings, step = self._settings, progress.step
-        is_last = step == self._task.steps
-        per_epoch = self._task.steps_per_epoch
-        ends_epoch = per_epoch is not None and (step % per_epoch == 0 or is_last)
         if progress.bad_steps >= min(PATIENCE, self._task.steps):
             raise _diverged(step, f"for {progress.bad_steps} steps the loss was")
-        is_due = is_last or ends_epoch or step % settings.eval_interval == 0
-        losses = self._evaluate() if is_due else {}
+        position, is_last = self._task.position(step), step == self._task.steps
+        is_due = is_last or position.ends_epoch or _is_multiple(step, settings.eval_interval)
+        losses = self._evaluate(step) if is_due else {}
         if is_last and not self._ends_well(progress, losses):
             raise _diverged(step, "the final loss is")
         extra = _finite(losses)
         if losses:
-            progress.val_loss = extra.get("val_loss")
-            self._recorder.offer_best(progress, self._task.validation_key, self._learner.save_model)
-        if per_epoch:
-            extra["epoch"] = math.ceil(step / per_epoch)
-        if ends_epoch and progress.epoch_trained_tokens:
-            extra["epoch_loss"] = progress.epoch_loss_sum / progress.epoch_trained_tokens
-        if per_epoch and step % per_epoch == 0:
-            progress.epoch_loss_sum, progress.epoch_trained_tokens = 0.0, 0
-        if losses or is_last or ends_epoch or step % settings.log_interval == 0:
+            progress.val_loss, progress.probe_loss = extra.get("val_loss"), extra.get("probe_loss")
+            loss, key = extra.get(self._task.best_metric), self._task.validation_key
+            self._recorder.offer_best(step, loss, key, self._learner.save_model)
+        if position.segment and position.ends_segment:
+            self._recorder.save_segment(position.segment, progress, self._learner.save_model)
+        extra |= _epoch_metrics(progress, position, is_last)
+        if is_due or _is_multiple(step, settings.log_interval):
             rate = self._pace.rate_since_last_asked()
             self._display.logged(self._recorder.log(progress, rate, extra))
         progress.is_reported = True
+        self._save_if_due(progress, position, keep=bool(losses) and settings.always_save_checkpoint)
+        if position.ends_segment and self._stop.segments_left:
+            self._stop.segments_left -= 1
 
-        keep = bool(losses) and settings.always_save_checkpoint
-        is_due = step % settings.save_interval == 0 or (ends_epoch and settings.save_each_epoch)
+    def _save_if_due(self, progress: Progress, position: Position, *, keep: bool) -> None:
+        settings, step = self._settings, progress.step
+        is_asked = self._stop.take_save_request()
+        is_needed = keep or is_asked or position.ends_segment or step == self._task.steps
+        is_due = _is_multiple(step, settings.save_interval)
+        is_due |= position.ends_epoch and settings.save_each_epoch
         # While steps are going wrong, a save could push out the last good checkpoint.
-        if keep or is_last or (is_due and not progress.bad_steps):
+        if is_needed or (is_due and not progress.bad_steps):
             started = time.perf_counter()
             self._recorder.save(progress, self._learner.save_state, keep=keep)
             self._pace.save_seconds = time.perf_counter() - started
+        if is_asked:
+            self._recorder.note("save", step, "SIGUSR1")
+            log.info("Saved step %s, as SIGUSR1 asked.", f"{step:,}")
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self, step: int) -> dict[str, float]:
         started = time.perf_counter()
         with self._display.working("Evaluating", self._task.evaluation_tokens) as advance:
-            losses = self._learner.evaluate(advance)
+            losses = self._learner.evaluate(step, advance)
         self._pace.evaluation_seconds = time.perf_counter() - started
         return losses
 
@@ -132,7 +140,7 @@ class Loop:
         def times_left(interval: int) -> int:
             return (steps - 1) // interval - (step - 1) // interval + 1
 
-        evaluations = times_left(self._settings.eval_interval)
+        evaluations = times_left(self._settings.eval_interval or steps)
         saves = times_left(self._settings.save_interval)
         if self._task.steps_per_epoch:
             epoch_ends = times_left(self._task.steps_per_epoch) - 1
@@ -141,12 +149,27 @@ class Loop:
         return self._pace.eta(steps - step, evaluations, saves, self._task.evaluation_tokens)
 
 
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
+
+
+def _epoch_metrics(progress: Progress, position: Position, is_last: bool) -> dict[str, float]:
+    """At an epoch's end, this also starts the next one's count."""
+    numbers = {"segment": position.segment, "epoch": position.epoch}
+    metrics: dict[str, float] = {name: number for name, number in numbers.items() if number}
+    if position.epoch and (position.ends_epoch or is_last) and progress.epoch_trained_tokens:
+        metrics["epoch_loss"] = progress.epoch_loss_sum / progress.epoch_trained_tokens
+    if position.ends_epoch:
+        progress.epoch_loss_sum, progress.epoch_trained_tokens = 0.0, 0
+    return metrics
+
+
 def _finite(losses: dict[str, float]) -> dict[str, float | None]:
     return {name: loss if math.isfinite(loss) else None for name, loss in losses.items()}
 
 
-def _diverged(step: int, symptom: str) -> TrainerError:
-    return TrainerError(
+def _diverged(step: int, symptom: str) -> LastingError:
+    return LastingError(
         f"Training diverged at step {step}: {symptom} not finite, or far worse than guessing.",
         "Lower --learning-rate, and add --overwrite, or --resume with an earlier checkpoint.",
     )

@@ -108,7 +108,7 @@ class Scorer:
         model = self._model.eval()
         lengths = tuple(min(length, longest_row) for length in _TRIAL_ROWS)
         inputs = self._tensor(
-            np.arange(sum(lengths))[None] % len(model.get_input_embeddings().weight)
+            np.arange(sum(lengths))[None] % model.config.get_text_config().vocab_size
         )
         expected = self._outputs(inputs, lengths)
 

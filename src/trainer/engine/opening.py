@@ -30,6 +30,8 @@ def open_model(
     longest_row: int,
 ) -> tuple[PreTrainedModel, Shortcuts | None]:
     """The shortcuts are those of a streamed model, on which a trial would be slow."""
+    if base.is_custom:
+        return base.load(device), None
     saved = SavedAdapter.read(adapter) if adapter else None
     allowed = devices.memory_of(device, settings.memory_limit)
     loaded = _BYTES_PER_LOADED_PARAMETER * empty_model(base.config, base).num_parameters()

@@ -26,7 +26,7 @@ class Optimizer:
         self._muon = Muon(hidden, settings.muon_momentum, settings.weight_decay, muon_dtype)
         self._muon_multiplier = settings.muon_lr_multiplier
 
-        embedding = model.get_input_embeddings().weight
+        embedding = getattr(model.get_input_embeddings(), "weight", None)
         groups: dict[tuple[float, float], list[Tensor]] = {}
         for weight in self.weights.values():
             if weight not in hidden:

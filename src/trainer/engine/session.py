@@ -10,7 +10,7 @@ from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.sampling import Writer
 from trainer.engine.task import Task
-from trainer.host import devices, environment
+from trainer.host import devices, environment, monitor
 from trainer.host.faults import explain_fault
 from trainer.host.memory import MemoryGuard
 from trainer.host.signals import TIME_LIMIT, StopRequest
@@ -43,7 +43,7 @@ class Session:
         settings = self.task.settings
         learner = self._restored_learner(start)
         recorder = Recorder(self.folder, start, self._manifest())
-        with self.stop.when_checked():
+        with self.stop.when_checked(), monitor.sampling(devices.gpu_id(self.arithmetic.device)):
             self._claim(found)
             if settings.overwrite:
                 self.folder.clear(found)
@@ -76,7 +76,7 @@ class Session:
         sampling = Sampling(settings.sample_tokens, settings.seed)
         writer = Writer(learner.model, tokenizer, sampling, self.display)
         try:
-            if self.task.steps_per_epoch and tokenizer.chat_templates:
+            if self.task.is_of_records and tokenizer.chat_templates:
                 prompt = prompt or "Hello"
                 text = f"> {prompt}\n{writer.answer([{'role': 'user', 'content': prompt}])[0]}"
             else:

@@ -28,7 +28,18 @@ class Context:
     cache: Path
     parent: ModelSource | None  # the saved model that gives the shape and tokenizer, if any
     settings_before: Mapping[str, Any]  # of the run that goes on; empty for a new one
+    inputs_before: Mapping[str, Any]
     display: Display
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a step falls. Epochs and segments count from 1."""
+
+    epoch: int | None = None
+    ends_epoch: bool = False
+    segment: int | None = None
+    ends_segment: bool = False
 
 
 class Task(ABC):
@@ -44,7 +55,10 @@ class Task(ABC):
     # Equal for two evaluations exactly when their validation losses can be compared.
     validation_key: str
     evaluation_tokens: int  # in all the batches of one evaluation
-    # For a task that tunes a model on records.
+    best_metric = "val_loss"
+    grown_inputs: tuple[str, ...] = ()  # found to be what they were, though perhaps with more
+    is_of_records = False
+    # For a task that starts from a trained model.
     source: ModelSource
     steps_per_epoch: int | None = None
     longest_row: int | None = None
@@ -62,8 +76,14 @@ class Task(ABC):
         """The passes of a step, counted from 1. They follow from the seed and the step alone."""
 
     @abstractmethod
-    def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
-        """Fixed batches by the name of their metric; `val_loss` picks the best model."""
+    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
+        """Fixed batches by the name of their metric, after that many steps."""
+
+    def position(self, step: int) -> Position:
+        if self.steps_per_epoch is None:
+            return Position()
+        done, within = divmod(step - 1, self.steps_per_epoch)
+        return Position(done + 1, within == self.steps_per_epoch - 1)
 
     @property
     def row_sizes(self) -> RowSizes:

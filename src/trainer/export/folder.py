@@ -1,5 +1,6 @@
 """Results as ordinary transformers folders."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +39,11 @@ class ModelFolder:
         from safetensors.torch import save_file
 
         weights = {name: weight.detach() for name, weight in self.trained(model).items()}
+        # safetensors refuses tensors that share memory, as tied weights do.
+        holders = Counter(each.untyped_storage().data_ptr() for each in weights.values())
+        for name, each in weights.items():
+            is_shared = holders[each.untyped_storage().data_ptr()] > 1
+            weights[name] = (each.clone() if is_shared else each).contiguous()
         save_file(weights, folder / self.weights_file, metadata={"format": "pt"})
         self._save_description(folder, model)
 
@@ -45,6 +51,10 @@ class ModelFolder:
         """By their keys in that file."""
         weights = model.named_parameters()
         return {self.key_prefix + name: each for name, each in weights if each.requires_grad}
+
+    def changed_by_a_pass(self, model: "PreTrainedModel") -> list["Tensor"]:
+        """What is saved and may change without the optimizer, such as running statistics."""
+        return []
 
     def _save_description(self, folder: Path, model: "PreTrainedModel") -> None:
         self._save_config(folder, model)

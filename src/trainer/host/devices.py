@@ -54,6 +54,11 @@ def gpu_name(device: str) -> str | None:
     return torch.cuda.get_device_name() if device == "cuda" else None
 
 
+def gpu_id(device: str) -> str | None:
+    """As nvidia-smi knows it, whatever CUDA_VISIBLE_DEVICES hides."""
+    return f"GPU-{torch.cuda.get_device_properties(0).uuid}" if device == "cuda" else None
+
+
 def memory_of(device: str, limit: int | None) -> int:
     is_gpu = device == "cuda"
     size: int = torch.cuda.get_device_properties(0).total_memory if is_gpu else available_memory()

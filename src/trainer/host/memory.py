@@ -57,7 +57,7 @@ def cacheable_bytes() -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each step's activations back to the kernel, and the next step faults them in."""
+    """glibc gives each pass's activations back to the kernel, and the next pass faults them in."""
     _call_allocator("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
     _call_allocator("mallopt", _M_TRIM_THRESHOLD, 128 << 20)
 

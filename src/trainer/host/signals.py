@@ -1,4 +1,4 @@
-"""Stop requests: SIGTERM, SIGINT, SIGHUP and the time limit.
+"""Stop requests: SIGTERM, SIGINT, SIGHUP and limits; and SIGUSR1, which asks only for a save.
 
 While there is nothing to save, a signal ends the process at once, from a watcher thread: the main
 thread may be deep in an import, a tokenizer or a compiler. That is safe because everything on disk
@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from trainer.settings.errors import EXIT_STOPPED, Stopped
 
-TIME_LIMIT = "--max-time"
+TIME_LIMIT, SEGMENT_LIMIT = "--max-time", "--max-segments"
 
 Farewell = Callable[[str], None]
 
@@ -25,13 +25,15 @@ class StopRequest:
         self.deadline: float | None = None
         # A signal that came too late to stop a run: the next run should not start.
         self.passed_over: str | None = None
+        self.segments_left: int | None = None
+        self._wants_save = False
         self._reason: str | None = None
         self._farewells: list[Farewell | None] = [None]  # the innermost last
         self._switching = threading.Lock()
 
     def listen(self) -> None:
         """Take over the signals. Call this first of all, from the main thread."""
-        signals = [signal.SIGTERM, signal.SIGINT]
+        signals = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup still holds
             signals.append(signal.SIGHUP)
         read_end, write_end = os.pipe()
@@ -49,6 +51,14 @@ class StopRequest:
             raise Stopped(self._reason)
         if self.deadline is not None and time.monotonic() >= self.deadline:
             raise Stopped(TIME_LIMIT)
+        if self.segments_left == 0:
+            raise Stopped(SEGMENT_LIMIT)
+
+    def take_save_request(self) -> bool:
+        if not self._wants_save:
+            return False
+        self._wants_save = False
+        return True
 
     @contextmanager
     def at_once(self, farewell: Farewell) -> Iterator[None]:
@@ -75,9 +85,12 @@ class StopRequest:
     def _watch(self, read_end: int, signals: list[signal.Signals]) -> None:
         while True:
             number = os.read(read_end, 1)[0]
-            if number in signals:
+            if number == signal.SIGUSR1:
+                self._wants_save = True
+            elif number in signals:
                 with self._switching:
-                    self._reason = self._reason or signal.Signals(number).name
+                    if self._reason in (None, "SIGINT"):  # only that one may lead to a restart
+                        self._reason = signal.Signals(number).name
                     self._leave_if_asked()
 
     def _leave_if_asked(self) -> None:

@@ -17,7 +17,7 @@ def adapt(
     for weight in model.parameters():
         if weight.data_ptr() % 64:
             weight.data = weight.data.clone()
-    known = len(model.get_input_embeddings().get_parameter("weight"))
+    known = model.config.get_text_config().vocab_size
     if vocab_size > known:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
         # The mean of the old rows disturbs the model least, and needs no random draw.

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 def layers_of(model: PreTrainedModel) -> list[nn.Module]:
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    stacks = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    modules = model.get_decoder().modules()
+    stacks = [each for each in modules if isinstance(each, nn.ModuleList | nn.Sequential) and each]
     return list(max(stacks, key=lambda stack: (len(stack) == count, len(stack)), default=[model]))
 
 

@@ -8,11 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.host.files import sha256_json
-from trainer.host.hashes import remembered_sha256
+from trainer.host.hashes import Notes
 from trainer.models import hub
 from trainer.runs.checkpoints import ADAPTER_WEIGHTS, MARKER
 from trainer.runs.display import Display
-from trainer.runs.folder import ADAPTER_CONFIG, MANIFEST, RunFolder, find_checkpoint, holds_model
+from trainer.runs.folder import (
+    ADAPTER_CONFIG,
+    CUSTOM_CONFIG,
+    MANIFEST,
+    RunFolder,
+    find_checkpoint,
+    holds_model,
+)
 from trainer.runs.manifest import DamageError, Manifest, read_json
 from trainer.settings.errors import InputError
 
@@ -50,7 +57,21 @@ class ModelSource:
                 f"{self.name} is a LoRA adapter, not a whole model.",
                 "Give its base model. To train the adapter further: trainer lora --resume RUN",
             )
+        if self.is_custom:
+            raise InputError(
+                f"{self.name} is a model of your own, whose code runs only if you name it now.",
+                "continual, instruct, sample and eval take --model-factory. "
+                f"It was trained with {self.custom_config.get('factory')!r}.",
+            )
         return self._read("config.json")
+
+    @property
+    def is_custom(self) -> bool:
+        return (self.path / CUSTOM_CONFIG).is_file()
+
+    @cached_property
+    def custom_config(self) -> dict[str, Any]:
+        return self._read(CUSTOM_CONFIG)
 
     @property
     def is_adapter(self) -> bool:
@@ -100,7 +121,7 @@ class ModelSource:
         paths = (self.path / "config.json", *self.weight_files())
         size = sum(path.stat().st_size for path in paths)
         with display.working("Checking the model", size) as advance:
-            return sha256_json([remembered_sha256(path, cache, advance) for path in paths])
+            return sha256_json([Notes(cache).sha256(path, advance) for path in paths])
 
     def load(self, device: str = "cpu") -> "PreTrainedModel":
         """In float32, whatever it was stored in: narrower weights would swallow small updates."""
@@ -174,8 +195,10 @@ def _local_model(path: Path) -> tuple[Path, Manifest | None]:
     """A model folder or checkpoint itself, or a run's result, or else its newest checkpoint."""
     run = RunFolder(path)
     if holds_model(path) and not (path / MARKER).exists():
-        is_in_run = path.resolve().name in (run.model.name, run.best.name)
-        return path, RunFolder(path.resolve().parent).read_manifest() if is_in_run else None
+        place = path.resolve()
+        place = place.parent if place.parent.name == run.segments.folder.name else place
+        is_in_run = place.name in (run.model.name, run.best.name, run.segments.folder.name)
+        return path, RunFolder(place.parent).read_manifest() if is_in_run else None
     if holds_model(run.model):
         return run.model, run.read_manifest()
     if not (run.occupied_names() or (path / MARKER).exists()):

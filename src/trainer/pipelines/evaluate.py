@@ -11,12 +11,16 @@ import numpy as np
 
 from trainer.data.batch import IGNORED, Batch
 from trainer.data.corpus import Corpus
+from trainer.data.growing_stream import Stream
+from trainer.data.pickled_tokens import converted, is_pickle
 from trainer.data.prepare import Preparation
 from trainer.data.records import reader as records
 from trainer.data.records.examples import read_examples
 from trainer.data.records.selection import usable
 from trainer.data.records.tokenizers import USUAL_SEQ_LEN, sequence_length, with_instruct_format
 from trainer.data.streams import require_same_tokenizer
+from trainer.data.stretches import Stretch
+from trainer.data.token_sources import TokenSources
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import Split, Tokens, dtype_for, is_prepared, open_prepared, open_split
 from trainer.data.windows import Windows
@@ -24,6 +28,7 @@ from trainer.host.volumes import cache_folder
 from trainer.models.source import context_length
 from trainer.pipelines.inference import SavedModel
 from trainer.runs.display import Display
+from trainer.runs.manifest import Manifest
 from trainer.settings.errors import InputError, TrainerError
 from trainer.settings.layers import Resolved
 from trainer.settings.records import RecordSettings
@@ -51,7 +56,16 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
         if settings.data is None:
             raise InputError(f"{name} does not say what it was trained on.", "Pass --data.")
         data = settings.data
-        if is_prepared(Path(data)):
+        if (
+            saved.run
+            and saved.run.pipeline == "continual"
+            and _is_own(resolved.settings.data, saved)
+        ):
+            scored = _of_continual(saved.run, settings, saved, cache, display)
+        elif is_pickle(Path(data)):
+            tokens_read = converted(Path(data), saved.vocab_size, cache, display).whole()
+            scored = _of_stream("all", tokens_read, saved.tokenizer, settings, saved)
+        elif is_prepared(Path(data)):
             scored = _of_prepared(data, settings, saved)
         elif data.endswith(".bin"):
             tokens_file = open_split(Path(data), dtype_for(saved.vocab_size), saved.vocab_size)
@@ -116,10 +130,26 @@ def _with_settings_of_run(resolved: Resolved[EvalSettings], saved: SavedModel) -
     return resolved.changed("run", **taken).settings
 
 
-def _is_records(data: str, saved: SavedModel) -> bool:
+def _is_own(data: str | None, saved: SavedModel) -> bool:
     own = [saved.run.settings[name] for name in ("data", "val_data")] if saved.run else []
-    is_own = any(name and Path(name).resolve() == Path(data).resolve() for name in own)
-    return not saved.is_of_plain_text and (is_own or records.holds_records(data))
+    return not data or any(name and Path(name).resolve() == Path(data).resolve() for name in own)
+
+
+def _is_records(data: str, saved: SavedModel) -> bool:
+    return not saved.is_of_plain_text and (_is_own(data, saved) or records.holds_records(data))
+
+
+def _of_continual(
+    run: Manifest, settings: EvalSettings, saved: SavedModel, cache: Path, display: Display
+) -> _Scored:
+    """The run's own stream, in which only its record tells what was held out."""
+    sources = TokenSources(settings, saved.tokenizer, saved.vocab_size, cache, display)
+    names = (run.settings["data"], run.settings["val_data"])
+    stream = Stream.recorded(sources, names, run.settings["seq_len"], run.inputs["stream"])
+    train = sum((part.tokens for part in stream.parts), Stretch())
+    split = settings.split if settings.split != "auto" else "val" if stream.val else "all"
+    chosen = {"train": train, "val": stream.val, "all": train + stream.val}[split]
+    return _of_stream(split, chosen, saved.tokenizer, settings, saved)
 
 
 def _of_records(
@@ -176,14 +206,14 @@ def _of_prepared(data: str, settings: EvalSettings, saved: SavedModel) -> _Score
 
 def _of_stream(
     split: str,
-    tokens: Tokens,
+    tokens: Tokens | Stretch,
     tokenizer: Tokenizer | None,
     settings: EvalSettings,
     saved: SavedModel,
 ) -> _Scored:
     if len(tokens) < 2:
         raise InputError(f"The {split} split of {settings.data} has too few tokens to score.")
-    if tokens.max() >= saved.vocab_size:
+    if not isinstance(tokens, Stretch) and tokens.max() >= saved.vocab_size:
         raise InputError(f"{settings.data} has ids beyond the model's {saved.vocab_size:,} tokens.")
     usual = min(_LONGEST_USUAL_WINDOW, context_length(saved.source.config))
     seq_len = sequence_length(saved.source, settings.seq_len, usual)

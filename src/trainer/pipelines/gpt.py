@@ -84,7 +84,7 @@ class GptTask(Task):
         starts = windows.training_starts((step - 1) * count, count, self.settings.seed)
         return windows.batches(starts, tokens_per_pass)
 
-    def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
+    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
         return {
             name: self._windows[name].batches(starts, tokens_per_pass)
             for name, starts in self._fixed_starts.items()

@@ -8,6 +8,7 @@ from trainer.data.tokenizer import Tokenizer
 from trainer.data.vocabulary import fixed_tokenizer
 from trainer.host.limits import usable_cores
 from trainer.models.source import find_base, find_model, require_own_base
+from trainer.pipelines.base_model import with_factory
 from trainer.runs.display import Display
 from trainer.settings.errors import InputError
 from trainer.settings.tools import InferenceSettings
@@ -28,9 +29,10 @@ class SavedModel:
         self._adapter = found if found.is_adapter else None
         if settings.base_model and not self._adapter:
             raise InputError(f"--base-model is for an adapter, and {name} is a whole model.")
-        self.source = find_base(found, settings.base_model, None) if self._adapter else found
-        # Such a model has seen neither a start token nor any chat template that its tokenizer has.
-        self.is_of_plain_text = self.run is not None and self.run.pipeline == "gpt"
+        base = find_base(found, settings.base_model, None) if self._adapter else found
+        self.source = with_factory(base, settings, None)
+        # Such a model was last trained with neither a start token nor a chat template.
+        self.is_of_plain_text = self.run is not None and self.run.pipeline in ("gpt", "continual")
 
     @cached_property
     def vocab_size(self) -> int:
@@ -38,7 +40,8 @@ class SavedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        own = Tokenizer.of_model(self._found) or Tokenizer.of_model(self.source)
+        own = Tokenizer.of_model(self._found)
+        own = own or (Tokenizer.of_model(self.source) if self._adapter else None)
         if own or not self._settings.tokenizer:
             return own
         named = fixed_tokenizer(self._settings.tokenizer)

@@ -8,6 +8,7 @@ from trainer.data.records.examples import ID_BITS, TRAINED, read_examples
 from trainer.data.records.reader import RecordReader
 from trainer.data.records.tokenizers import (
     for_records,
+    own_tokenizer,
     sequence_length,
     with_instruct_format,
     with_template_file,
@@ -25,7 +26,9 @@ def inspect(name: str, settings: InspectSettings, display: Display) -> dict[str,
         source = find_model(
             settings.model, settings.revision, trust_remote_code=settings.trust_remote_code
         )
-        tokenizer = with_template_file(for_records(source, [reader]), settings.chat_template)
+        tokenizer = with_template_file(
+            for_records(own_tokenizer(source), [reader]), settings.chat_template
+        )
         pipeline = "sft" if tokenizer.chat_templates else "instruct"
         tokenizer = tokenizer if tokenizer.chat_templates else with_instruct_format(tokenizer)
         examples = read_examples(

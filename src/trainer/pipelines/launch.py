@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from trainer.host import volumes
 from trainer.host.libraries import share_cores_if_short
 from trainer.host.signals import StopRequest
 from trainer.models.source import ModelSource, find_model
+from trainer.pipelines.restarts import with_restarts
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
@@ -27,45 +29,61 @@ def launch(
     pipeline: type[Task], resolved: Resolved[TrainSettings], stop: StopRequest, display: Display
 ) -> Resolved[TrainSettings]:
     """Train, or under --dry-run stop short of it. Returns the settings as they were settled."""
-    is_dry = resolved.settings.dry_run
     folder = RunFolder(Path(resolved.settings.out))
     volumes.require_writable(folder.path)
     if Path(resolved.settings.data).resolve() == resolved.settings.out_folder:
         raise InputError("--data and --out are the same folder.", "Choose another --out.")
-    if folder.lock.path.exists() and not is_dry:
-        folder.lock.acquire()
+    attempt = partial(_attempt, pipeline, folder, stop, display)
+    if resolved.settings.dry_run:
+        return attempt(resolved)
+    stop.segments_left = getattr(resolved.settings, "max_segments", None)
     try:
-        restart = Restart(folder, resolved.command, resolved.settings)
-        parent = restart.parent
-        resolved = _with_shape_of(parent.manifest, resolved) if parent else resolved
-        restart.check_settings(resolved.settings)
-        before, settings = restart.settings_before, resolved.settings
-        share_cores_if_short(settings.threads or before.get("threads"))
-        with volumes.cache_folder(None if is_dry else folder.path) as cache:
-            from trainer.engine.arithmetic import choose_arithmetic, choose_device
-
-            device = choose_device(resolved, before)
-            trusted = getattr(settings, "trust_remote_code", False)
-            saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
-            task = pipeline(resolved, Context(device, cache, saved, before, display))
-            start = restart.decide(task.settings, task.inputs)
-            if start.is_finished and not is_dry:
-                log.info("This run has finished already: its model is in %s.", folder.model)
-                return resolved
-            _check_start(start, task, folder)
-            arithmetic, plan = choose_arithmetic(resolved, task, device, before)
-            task.settings = arithmetic.applied_to(task.settings)
-            task.summary = {**task.summary, "memory": plan}
-            if is_dry and task.footprint.frozen:
-                log.info("The plan: %s.", plan)
-            if not is_dry:
-                from trainer.engine.session import Session
-
-                session = Session(resolved.command, task, arithmetic, folder, stop, display)
-                session.train(start, restart.found)
-            return dataclasses.replace(resolved, settings=task.settings)
+        return with_restarts(attempt, resolved, folder, stop, display)
     finally:
         folder.lock.release()
+
+
+def _attempt(
+    pipeline: type[Task],
+    folder: RunFolder,
+    stop: StopRequest,
+    display: Display,
+    resolved: Resolved[TrainSettings],
+) -> Resolved[TrainSettings]:
+    is_dry = resolved.settings.dry_run
+    if folder.lock.path.exists() and not is_dry:
+        folder.lock.acquire()
+    restart = Restart(folder, resolved.command, resolved.settings)
+    parent = restart.parent
+    resolved = _with_shape_of(parent.manifest, resolved) if parent else resolved
+    restart.check_settings(resolved.settings)
+    before, settings = restart.settings_before, resolved.settings
+    share_cores_if_short(settings.threads or before.get("threads"))
+    with volumes.cache_folder(None if is_dry else folder.path) as cache:
+        from trainer.engine.arithmetic import choose_arithmetic, choose_device
+
+        device = choose_device(resolved, before)
+        trusted = getattr(settings, "trust_remote_code", False)
+        saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
+        context = Context(device, cache, saved, before, restart.inputs_before, display)
+        task = pipeline(resolved, context)
+        fixed = {name: each for name, each in task.inputs.items() if name not in task.grown_inputs}
+        start = restart.decide(task.settings, fixed, task.steps)
+        if start.is_finished and not is_dry:
+            log.info("This run has finished already: its model is in %s.", folder.model)
+            return resolved
+        _check_start(start, task, folder)
+        arithmetic, plan = choose_arithmetic(resolved, task, device, before)
+        task.settings = arithmetic.applied_to(task.settings)
+        task.summary = {**task.summary, "memory": plan}
+        if is_dry and task.footprint.frozen:
+            log.info("The plan: %s.", plan)
+        if not is_dry:
+            from trainer.engine.session import Session
+
+            session = Session(resolved.command, task, arithmetic, folder, stop, display)
+            session.train(start, restart.found)
+        return dataclasses.replace(resolved, settings=task.settings)
 
 
 def evaluate_only(
@@ -89,15 +107,15 @@ def evaluate_only(
 
         device = choose_device(resolved, {})
         torch.set_num_threads(settings.threads or usable_cores())
-        task = pipeline(resolved, Context(device, cache, found, {}, display))
-        base, adapter = (task.source, found) if found.is_adapter else (found, None)
+        task = pipeline(resolved, Context(device, cache, found, {}, found.manifest.inputs, display))
+        base, adapter = getattr(task, "source", found), found if found.is_adapter else None
         model, shortcuts = open_model(base, adapter, settings, device, task.settings.seq_len)
         scorer = Scorer(model, torch.float32, task.longest_row, shortcuts)
         tokens = settings.tokens_per_pass or settings.batch_size * task.settings.seq_len
         with display.working("Evaluating", task.evaluation_tokens) as advance:
             losses = {
                 name: scorer.mean_loss(batches, advance)
-                for name, batches in task.evaluation(tokens).items()
+                for name, batches in task.evaluation(tokens, found.manifest.step).items()
             }
     return {"model": str(found.path), **losses}
 
@@ -106,7 +124,8 @@ def _as_in_run(run: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[Tra
     """Whatever decides the evaluation and was not given now."""
     declared = resolved.settings.declarations()
     names = {name for name, each in declared.items() if each.kind in (Kind.RECIPE, Kind.INPUT)}
-    names |= {"batch_size", "eval_iters"}
+    # Code runs only if it is named now, and never because a run folder names it.
+    names = (names | {"batch_size", "eval_iters"}) - {"model_factory"}
     if resolved.is_given("data") and resolved.settings.data != run.settings["data"]:
         names.remove("val_data")
     recorded = {name: run.settings[name] for name in names & run.settings.keys()}

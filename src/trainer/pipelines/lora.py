@@ -1,5 +1,6 @@
 """`trainer lora`: adapters on a frozen model, which need not fit in memory."""
 
+import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from trainer.host.memory import release_freed_memory, resident_memory
 from trainer.host.units import format_bytes
 from trainer.models.footprint import Footprint
 from trainer.models.source import ModelSource, require_own_base
+from trainer.pipelines import base_model
 from trainer.pipelines.tuning import TuningTask
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
@@ -75,14 +77,14 @@ class LoraTask(TuningTask):
 
         return AdapterFolder(self.tokenizer, self.source, self._adaptation.lora)
 
-    def find_source(self, context: Context) -> ModelSource:
+    def find_saved(self, resolved: Resolved[Any], context: Context) -> ModelSource:
         """A checkpoint holds only the adapter."""
-        return self._find_base(context)
+        return base_model.find_base(self.settings, context)
 
     def model_inputs(self, context: Context) -> dict[str, Any]:
         if context.parent and not self.settings.dry_run:
             require_own_base(context.parent, self.source, context.cache, context.display)
-        return self._hashed_source(context)
+        return super().model_inputs(dataclasses.replace(context, parent=None))
 
 
 def _show_memory(stage: str) -> None:

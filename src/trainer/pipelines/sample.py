@@ -21,8 +21,13 @@ def sample(
     with cache_folder() as cache:
         saved = SavedModel(name, settings)
         tokenizer = saved.require_tokenizer()
-        answers = bool(tokenizer.chat_templates) and not (saved.is_of_plain_text or settings.raw)
-        if (settings.chat or settings.system) and not answers:
+        # A model that continual has trained may still know the template that it came with.
+        is_asked = settings.chat or settings.system
+        may_answer = not saved.is_of_plain_text or (
+            is_asked and saved.run and saved.run.pipeline != "gpt"
+        )
+        answers = bool(tokenizer.chat_templates and may_answer and not settings.raw)
+        if is_asked and not answers:
             raise InputError(
                 f"--chat and --system need a model that answers, and {name} only continues text.",
                 "Teach it with `trainer instruct`.",

@@ -11,13 +11,14 @@ from trainer.data.records.chat import ChatFormat
 from trainer.data.records.examples import read_examples
 from trainer.data.records.reader import RecordReader
 from trainer.data.records.selection import usable
-from trainer.data.records.tokenizers import for_records, sequence_length
+from trainer.data.records.tokenizers import for_records, own_tokenizer, sequence_length
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine.task import Context, Task
+from trainer.export.folder import ModelFolder
 from trainer.host.units import counted
-from trainer.models.footprint import Footprint, RowSizes, config_footprint
-from trainer.models.source import ModelSource, find_model
-from trainer.settings.errors import InputError
+from trainer.models.footprint import Footprint, RowSizes
+from trainer.models.source import ModelSource
+from trainer.pipelines import base_model
 from trainer.settings.layers import Resolved
 from trainer.settings.records import TuneSettings
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 class TuningTask(Task):
     settings: TuneSettings
     tokenizer: Tokenizer
+    is_of_records = True
 
     @abstractmethod
     def with_format(self, tokenizer: Tokenizer) -> Tokenizer:
@@ -39,8 +41,12 @@ class TuningTask(Task):
         if settings.val_data:
             whole = dataclasses.replace(settings, max_examples=0)
             readers.append(RecordReader(settings.val_data, whole, context.display))
-        self.source = source = self.find_source(context)
-        self.tokenizer = self.with_format(for_records(context.parent or source, readers))
+        saved = self.find_saved(resolved, context)
+        own = own_tokenizer(context.parent or saved, getattr(settings, "tokenizer", None))
+        tokenizer = for_records(own, readers)
+        added = tokenizer.size - own.size
+        self.source = source = base_model.with_factory(saved, settings, tokenizer.size, added)
+        self.tokenizer = self.with_format(tokenizer)
         asked = None if resolved.sources["seq_len"] in ("default", "preset") else settings.seq_len
         seq_len = self.longest_row = sequence_length(source, asked, settings.seq_len)
 
@@ -59,7 +65,8 @@ class TuningTask(Task):
             warmup_steps=math.ceil(self.steps * settings.warmup_ratio)
             if warmup is None
             else warmup,
-            revision=settings.revision if source is context.parent else source.revision,
+            revision=settings.revision if saved is context.parent else source.revision,
+            model=settings.model if saved else source.name,
         )
 
         self.validation_key = self._val.sha256
@@ -83,16 +90,18 @@ class TuningTask(Task):
             f"{self.steps / self.steps_per_epoch:.2f} passes over them",
         }
 
-    def find_source(self, context: Context) -> ModelSource:
-        return context.parent or self._find_base(context)
+    def find_saved(self, resolved: Resolved[Any], context: Context) -> ModelSource | None:
+        return base_model.find_saved(resolved, context)
 
     def measure(self) -> Footprint:
-        return config_footprint(self.source, self.settings.seq_len)
+        return base_model.footprint_of(self.source, self.row_sizes.longest)
 
     def model_inputs(self, context: Context) -> dict[str, Any]:
-        if context.parent and context.parent.manifest:
-            return {name: context.parent.manifest.inputs[name] for name in ("model", "revision")}
-        return self._hashed_source(context)
+        return base_model.model_inputs(self.source, self.settings, context)
+
+    @property
+    def layout(self) -> ModelFolder:
+        return base_model.layout_of(self.source, self.tokenizer)
 
     @property
     def row_sizes(self) -> RowSizes:
@@ -116,27 +125,5 @@ class TuningTask(Task):
         chosen = self._train.of_step(step, self.settings.sequences_per_step, self.settings.seed)
         return chosen.batches(tokens_per_pass)
 
-    def evaluation(self, tokens_per_pass: int) -> Mapping[str, Iterable[Batch]]:
+    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
         return {"val_loss": self._val.batches(tokens_per_pass)} if len(self._val) else {}
-
-    def _find_base(self, context: Context) -> ModelSource:
-        settings, before = self.settings, context.settings_before
-        # A run stays with the commit that it started from, wherever the branch has moved since.
-        pinned = before["revision"] if before.get("model") == settings.model else None
-        source = find_model(
-            settings.model,
-            settings.revision or pinned,
-            trust_remote_code=settings.trust_remote_code,
-        )
-        if not source.hub_name and source.path.resolve().is_relative_to(settings.out_folder):
-            raise InputError(
-                f"--model {settings.model} lies in --out, where this run would replace it.",
-                "Choose another --out.",
-            )
-        return source
-
-    def _hashed_source(self, context: Context) -> dict[str, Any]:
-        if self.settings.only_reports:
-            return {}
-        source = self.source
-        return {"model": source.sha256(context.cache, context.display), "revision": source.revision}

@@ -34,6 +34,8 @@ class Progress:
     is_reported: bool = True
     val_loss: float | None = None
     initial_val_loss: float | None = None  # of a model that knew something before step 1
+    probe_loss: float | None = None
+    initial_probe_loss: float | None = None
     epoch_loss_sum: float = 0.0
     epoch_trained_tokens: int = 0
     bad_steps: int = 0  # in a row

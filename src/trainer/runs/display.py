@@ -25,5 +25,9 @@ class Display:
     def logged(self, metrics: Mapping[str, Any]) -> None:
         """A line that went into metrics.jsonl."""
 
+    def wants_restart(self, seconds: float) -> bool:
+        """After Ctrl+C. Where a person could answer, silence for that long means yes."""
+        return False
+
     def sample(self, text: str) -> None:
         """Text that the model wrote."""

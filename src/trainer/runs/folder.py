@@ -11,11 +11,12 @@ from trainer.runs.checkpoints import MARKER, Checkpoint, Checkpoints, verify
 from trainer.runs.journal import Journal, timestamp
 from trainer.runs.lock import RunLock
 from trainer.runs.manifest import DamageError, Manifest, read_json
+from trainer.runs.segments import SegmentModels
 from trainer.settings.errors import InputError
 
 MANIFEST = "run.json"
 BEST_RECORD = "best.json"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, CUSTOM_CONFIG = "adapter_config.json", "custom_model.json"
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class RunFolder:
         self.model = path / "model"
         self.best = path / "best"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.segments = SegmentModels(path / "segments")
         self.metrics = Journal(path / "metrics.jsonl")
         self.events = Journal(path / "events.jsonl")
         self.lock = RunLock(path)
@@ -92,13 +94,14 @@ class RunFolder:
         """Delete what a run wrote. The manifest goes last, so a retry still knows the folder."""
         self.remove_model(manifest)
         kept.remove_written(self.path, self.best, self.best_record().get("files"))
+        self.segments.clear()
         self.checkpoints.clear()
         for path in (self.metrics.path, self.events.path, self.path / MANIFEST):
             path.unlink(missing_ok=True)
 
 
 def holds_model(path: Path) -> bool:
-    return (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()
+    return any((path / name).is_file() for name in ("config.json", ADAPTER_CONFIG, CUSTOM_CONFIG))
 
 
 def find_checkpoint(path: Path) -> Checkpoint:

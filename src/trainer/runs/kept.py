@@ -10,7 +10,8 @@ from trainer.host import files
 
 # For a folder whose own list of files is lost.
 _USUAL_FILES = re.compile(
-    r"((adapter_)?config|generation_config|tokenizer|tokenizer_config|best|checkpoint|state)\.json"
+    r"((adapter_)?config|generation_config|tokenizer|tokenizer_config|best|checkpoint|state"
+    r"|segment|custom_model)\.json"
     r"|((adapter_)?model(-\d+-of-\d+)?|optimizer)\.safetensors(\.index\.json)?|chat_template\.jinja"
 )
 

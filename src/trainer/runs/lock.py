@@ -4,7 +4,7 @@ import fcntl
 import os
 from pathlib import Path
 
-from trainer.settings.errors import InputError, TrainerError
+from trainer.settings.errors import InputError, LastingError
 
 NAME = ".trainer.lock"
 
@@ -29,7 +29,7 @@ class RunLock:
         except OSError as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):
-                raise TrainerError(
+                raise LastingError(
                     f"Another run is live in {self.path.parent}.",
                     "Wait for it, stop it, or choose another --out.",
                 ) from None

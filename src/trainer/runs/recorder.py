@@ -49,6 +49,7 @@ class Recorder:
         if start.origin:
             if folder.best_record().get("step", 0) > start.step:
                 kept.set_aside(folder.path, [folder.best], "it is of a later step")
+            folder.segments.set_aside_after(start.step)
             # Saved here at once, so that PATH is applied once and is not needed again.
             self._write_checkpoint(
                 progress, save_state, keep=folder.checkpoints.is_kept(start.step)
@@ -86,23 +87,33 @@ class Recorder:
             self._write_manifest()
         return line
 
-    def offer_best(self, progress: Progress, validation_key: str, save_model: Write) -> None:
+    def offer_best(
+        self, step: int, loss: float | None, validation_key: str, save_model: Write
+    ) -> None:
         best = self._folder.best_record()
         is_comparable = best.get("validation_key") == validation_key
-        if progress.val_loss is None or (is_comparable and best["val_loss"] <= progress.val_loss):
+        if loss is None or (is_comparable and best["val_loss"] <= loss):
             return
         if best and not is_comparable:
             kept.set_aside(self._folder.path, [self._folder.best], "it was scored on other batches")
         with files.writing_folder(self._folder.best) as folder:
             save_model(folder)
             record = {
-                "step": progress.step,
-                "val_loss": progress.val_loss,
+                "step": step,
+                "val_loss": loss,
                 "validation_key": validation_key,
                 "files": sorted([BEST_RECORD, *(file.name for file in folder.iterdir())]),
             }
             files.write_json(folder / BEST_RECORD, record)
             kept.rescue_foreign_files(self._folder.path, self._folder.best, best.get("files"))
+
+    def save_segment(self, number: int, progress: Progress, save_model: Write) -> None:
+        facts = {name: getattr(progress, name) for name in ("step", "val_loss", "probe_loss")}
+        self._folder.segments.save(number, facts, save_model)
+        self._folder.segments.prune(self.manifest.settings["keep_segments"])
+
+    def note(self, event: str, step: int, reason: str) -> None:
+        self._folder.record_event(event, step, reason)
 
     def save(self, progress: Progress, save_state: Write, *, keep: bool = False) -> None:
         if progress == self._saved or progress.step == 0:
@@ -131,6 +142,9 @@ class Recorder:
             "best_val_loss": best.get("val_loss"),
             "files": names,
         }
+        if progress.probe_loss is not None:
+            probes = ("probe_loss", "initial_probe_loss")
+            self.manifest.result |= {name: getattr(progress, name) for name in probes}
         self.manifest.status = "finished"
         self._write_manifest()
         self._folder.record_event("finish", progress.step, "reached the last step")
@@ -155,7 +169,9 @@ class Recorder:
         progress = dataclasses.replace(start.checkpoint.progress)
         if start.origin:
             progress.bad_steps = 0
-            progress.initial_val_loss = None  # it may be of other data
+            progress.initial_val_loss = progress.initial_probe_loss = (
+                None  # they may be of other data
+            )
             # With no step left to take, the result still needs a loss on the data given now.
             progress.is_reported = progress.step != self.manifest.settings["max_steps"]
         return progress
@@ -185,6 +201,8 @@ class Recorder:
         if self._start.manifest is None:
             return "a new run"
         status = self._start.manifest.status
+        if self._start.manifest.inputs["data"] != self.manifest.inputs["data"]:
+            return "the data has grown"
         return "the last process died" if status == "running" else f"the run had {status}"
 
     def _write_checkpoint(self, progress: Progress, save_state: Write, *, keep: bool) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 from trainer.runs.checkpoints import Checkpoint
 from trainer.runs.folder import RunFolder, find_checkpoint
 from trainer.runs.manifest import Manifest
-from trainer.settings.errors import InputError, TrainerError
+from trainer.settings.errors import InputError, LastingError
 from trainer.settings.training import TrainSettings
 
+_DESCRIPTIONS = ("revision", "stream")  # the hashes beside them decide
 _INPUT_NAMES = {"data": "the training data", "val_data": "the validation data"}
 
 log = logging.getLogger(__name__)
@@ -68,13 +69,22 @@ class Restart:
         """Those of the run that goes on, as its last process settled them."""
         return self._manifest.settings if self._manifest else {}
 
+    @property
+    def inputs_before(self) -> Mapping[str, Any]:
+        """Those of the run whose steps go on."""
+        if self._source and self._origin["reset_step"]:
+            return {}
+        run = self._manifest or (self._source.manifest if self._source else None)
+        return run.inputs if run else {}
+
     def check_settings(self, settings: TrainSettings) -> None:
         """Refuse another recipe before time goes into reading the data."""
         if not self._extends:
             changes = _changed_settings(self._manifest, settings, settings.SETTLED_BY_INPUTS)
             self._refuse(changes + self._changed_origin(settings))
 
-    def decide(self, settings: TrainSettings, inputs: Mapping[str, Any]) -> Start:
+    def decide(self, settings: TrainSettings, inputs: Mapping[str, Any], steps: int) -> Start:
+        """`inputs` are those that must be as they were."""
         changes = _changes(self._manifest, settings, inputs)
         if self._extends and (changes or self._source):
             source = self._source or self._open_source()
@@ -84,10 +94,11 @@ class Restart:
         self._refuse(changes)
         if self._manifest is None:
             return self._starting_from(self._source, settings, inputs) if self._source else Start()
-        if self._manifest.status == "finished" and self._has_its_model(self._manifest):
+        is_finished = self._manifest.status == "finished" and self._manifest.step >= steps
+        if is_finished and self._has_its_model(self._manifest):
             return Start(self._manifest, is_finished=True)
         if self._own is None and self._manifest.checkpoint_step is not None:
-            raise TrainerError(
+            raise LastingError(
                 f"The run in {self._folder.path} saved step {self._manifest.checkpoint_step}, "
                 "but no intact checkpoint is left.",
                 "Restore one from a copy, or pass --overwrite to start again from step 0.",
@@ -206,7 +217,7 @@ def _changes(run: Manifest | None, settings: TrainSettings, inputs: Mapping[str,
         f"{name}: {_INPUT_NAMES.get(name, 'the ' + name)} has other content "
         f"({str(before.get(name))[:12]} there, {str(now)[:12]} now)"
         for name, now in inputs.items()
-        if before.get(name) != now and name != "revision"  # the hash of the weights decides
+        if before.get(name) != now and name not in _DESCRIPTIONS
     ]
 
 

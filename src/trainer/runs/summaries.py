@@ -40,11 +40,12 @@ def show_end(display: Display, folder: RunFolder, manifest: Manifest, seconds: f
         f"{format_duration(seconds)}, peak memory {format_bytes(result['peak_memory_bytes'])}"
     }
     if result["val_loss"] is not None:
-        initial = result["initial_val_loss"]
+        kind = "probe" if "probe_loss" in result else "val"
+        initial = result[f"initial_{kind}_loss"]
         change = "" if initial is None else f", from {initial:.4f}"
-        lines["val loss"] = (
-            f"{result['val_loss']:.4f}{change}; the best, {result['best_val_loss']:.4f} at step "
-            f"{result['best_step']:,}, is in {folder.best}"
+        lines[f"{kind} loss"] = (
+            f"{result[f'{kind}_loss']:.4f}{change}; the best, {result['best_val_loss']:.4f} "
+            f"at step {result['best_step']:,}, is in {folder.best}"
         )
     lines["model"] = f"{folder.model} (weights {result['weights_sha256'][:12]})"
     display.summary("finish", lines, facts)

@@ -71,7 +71,7 @@ def read_catalogue(path: Path, folder: Path) -> dict[str, Listed]:
 def _listed(entries: list[Entry], folder: Path) -> Listed:
     file, description, settings = None, "", []
     for entry in entries:
-        if entry.name in (*_FILE_KEYS, *_PATHS) and (entry.is_list or "\0" in entry.text):
+        if entry.name in (*_FILE_KEYS, *_PATHS) and (entry.nests or "\0" in entry.text):
             raise InputError(f"{entry.where} takes one path.")
         if entry.name in _FILE_KEYS:
             if file:

@@ -21,10 +21,23 @@ class MemoryShortError(TrainerError):
     """Raised before memory runs out, and only where the work can still be saved."""
 
 
+class LastingError(TrainerError):
+    """A failure that a restart would only meet again."""
+
+
 class InputError(TrainerError):
     """Bad settings or input: a retry would fail in the same way."""
 
     exit_status = EXIT_BAD_INPUT
+
+
+class ChangedDataError(InputError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            problem,
+            "A run goes on only where data was appended. Put it back, or go on from the first "
+            "segment of this data with --resume RUN --reset-step, or choose another --out.",
+        )
 
 
 class BadRecordError(InputError):

@@ -23,7 +23,7 @@ class Entry:
     name: str
     text: str
     where: str
-    is_list: bool = False
+    nests: str = ""  # "list" or "map", where the file gave one
 
 
 def read_entries(path: Path) -> list[Entry]:
@@ -59,13 +59,18 @@ def entries_of(mapping: yaml.MappingNode, path: Path) -> list[Entry]:
     entries = []
     for key, value in mapping.value:
         line_of_key = f"{path}, line {key.start_mark.line + 1}"
-        is_list = isinstance(value, yaml.SequenceNode)
-        items = value.value if is_list else [value]
+        items = value.value if value.id == "sequence" else []
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
-            raise InputError(f"{line_of_key}: a setting takes one value, not a map.", _LAYOUT)
-        if not is_null(value):
-            name, text = key.value.replace("-", "_"), ",".join(item.value for item in items)
-            entries.append(Entry(name, text, f"{line_of_key}: {key.value}", is_list))
+            raise InputError(f"{line_of_key}: a setting takes one value.", _LAYOUT)
+        if is_null(value):
+            continue
+        text, nests = value.value, ""
+        if value.id == "sequence":
+            text, nests = ",".join(item.value for item in items), "list"
+        elif value.id == "mapping":
+            text, nests = yaml.serialize(value), "map"
+        name = key.value.replace("-", "_")
+        entries.append(Entry(name, text, f"{line_of_key}: {key.value}", nests))
     return entries
 
 

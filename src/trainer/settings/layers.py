@@ -130,8 +130,8 @@ def _by_name(entries: Sequence[Entry], declared: Mapping[str, Declaration]) -> d
 
 
 def _parse(entry: Entry, declaration: Declaration) -> object:
-    if entry.is_list and not declaration.parser.takes_list:
-        raise InputError(f"{entry.where} takes one value, not a list.")
+    if entry.nests not in ("", declaration.parser.nests):
+        raise InputError(f"{entry.where} takes one value, not a {entry.nests}.")
     try:
         return declaration.parser.parse(entry.text)
     except ValueError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from trainer.settings import values as v
+from trainer.settings.custom import CustomSettings
 from trainer.settings.declare import Derived, Kind, Settings, setting
 from trainer.settings.text import ReadSettings
 from trainer.settings.training import TrainSettings, volume
@@ -114,7 +115,7 @@ class SftSettings(TemplateSettings, TuneSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InstructSettings(TuneSettings):
+class InstructSettings(CustomSettings, TuneSettings):
     DEFAULTS: ClassVar[Mapping[str, object]] = {
         "out": volume("/output", "runs/instruct"),
         "preset": "quick",

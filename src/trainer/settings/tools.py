@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.settings import values as v
+from trainer.settings.custom import FactorySettings
 from trainer.settings.declare import Kind, setting
 from trainer.settings.errors import InputError
 from trainer.settings.lora import WeightsSettings
@@ -20,7 +21,7 @@ class PrepareSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceSettings(WeightsSettings, MemorySettings, HubSettings):
+class InferenceSettings(FactorySettings, WeightsSettings, MemorySettings, HubSettings):
     GROUP = "Computing"
 
     device: str = setting(

@@ -51,6 +51,10 @@ class RunSettings(Settings):
     max_time: float | None = setting(
         None, v.DURATION, Kind.FREE, "Save and exit 75 this long after launch, such as 7h30m."
     )
+    restarts: int = setting(
+        0, v.integer(0), Kind.FREE, "How often to go back to the last save after a failure."
+    )
+    restart_delay: float = setting(60.0, v.DELAY, Kind.FREE, "The wait before each restart.")
     resume: bool | str = setting(
         False,
         v.SWITCH_OR_PATH,
@@ -226,7 +230,7 @@ class ReportSettings(Settings):
     GROUP = "Saving and reporting"
 
     log_interval: int = setting(20, v.integer(), Kind.FREE, "Steps between lines of metrics.")
-    eval_interval: int = setting(500, v.integer(), Kind.FREE, "Steps between evaluations.")
+    eval_interval: int | None = setting(500, v.integer(), Kind.FREE, "Steps between evaluations.")
     save_interval: int = setting(
         1000, v.integer(), Kind.FREE, "Steps between checkpoints.", aliases=("save_steps",)
     )
@@ -263,6 +267,7 @@ class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSet
     SHAPE: ClassVar[tuple[str, ...]] = ()
     # And those that it takes unless they are given.
     INHERITED: ClassVar[tuple[str, ...]] = ("seq_len",)
+    OFFERS_RESTART: ClassVar[bool] = False  # after Ctrl+C on a terminal
     # Recipe settings whose defaults wait for the data or the model.
     SETTLED_BY_INPUTS: ClassVar[tuple[str, ...]] = ()
 

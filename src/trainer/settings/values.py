@@ -26,7 +26,7 @@ ALL_LINEAR = "all-linear"
 class Parser:
     placeholder: str
     parse: Callable[[str], object]
-    takes_list: bool = False  # a YAML list, which it is given with commas
+    nests: str = ""  # what else a file may give it: a "list", with commas, or a "map", as YAML
 
 
 def integer(low: int = 1, high: int = _LARGEST_INTEGER) -> Parser:
@@ -99,16 +99,17 @@ def _switch_or_path(text: str) -> bool | str:
     return _SWITCH_WORDS[text.lower()] if text.lower() in _SWITCH_WORDS else _path(text)
 
 
-def _duration(text: str) -> float:
+def _duration(text: str, *, may_be_zero: bool = False) -> float:
     compact = text.lower().replace(" ", "")
     amount = r"\d+(?:\.\d+)?"
     if re.fullmatch(amount, compact):
         compact += "s"
     if re.fullmatch(f"(?:{amount}[dhms])+", compact):
         parts = re.findall(f"({amount})([dhms])", compact)
-        if seconds := sum(float(count) * _SECONDS_IN[unit] for count, unit in parts):
+        seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in parts)
+        if (seconds or may_be_zero) and seconds < 1e9:
             return seconds
-    raise ValueError("a time above zero, such as 90s, 45m or 7h30m")
+    raise ValueError(f"a time{'' if may_be_zero else ' above zero'}, such as 90s, 45m or 7h30m")
 
 
 def _encoding(text: str) -> str:
@@ -168,12 +169,13 @@ def _adapter_name(text: str) -> str:
 
 SIZE = Parser("SIZE", _size)
 WHOLE_IF_POSSIBLE = Parser("X", _whole_if_possible)
-MODULES = Parser("NAMES", _modules, takes_list=True)
+MODULES = Parser("NAMES", _modules, nests="list")
 ADAPTER_NAME = Parser("NAME", _adapter_name)
 FIELD = Parser("FIELD", _field)
 SWITCH = Parser("", _switch)
 PATH = Parser("PATH", _path)
 SWITCH_OR_PATH = Parser("[PATH]", _switch_or_path)
 DURATION = Parser("TIME", _duration)
+DELAY = Parser("TIME", lambda text: _duration(text, may_be_zero=True))
 ENCODING = Parser("NAME", _encoding)
 TOKENIZER = Parser("SPEC", _tokenizer)

@@ -8,7 +8,7 @@ from trainer.data.decoding import read_text
 from trainer.data.records.reader import Findings, RecordReader
 from trainer.data.records.shapes import Record
 from trainer.data.tokenizer import Tokenizer
-from trainer.data.vocabulary import character_tokenizer
+from trainer.data.vocabulary import character_tokenizer, given_tokenizer
 from trainer.models.source import ModelSource, context_length
 from trainer.settings.errors import InputError
 
@@ -17,12 +17,23 @@ USUAL_SEQ_LEN = 512
 log = logging.getLogger(__name__)
 
 
-def for_records(source: ModelSource, readers: Sequence[RecordReader]) -> Tokenizer:
-    tokenizer = Tokenizer.of_model(source)
-    if tokenizer is None:
+def own_tokenizer(source: ModelSource | None, spec: str | None = None) -> Tokenizer:
+    """`spec` is --tokenizer, which stands in where there is no model, or it has none."""
+    if tokenizer := given_tokenizer(source, spec):
+        return tokenizer
+    if source:
         raise InputError(
             f"{source.name} has no tokenizer.", "Put the tokenizer.json that belongs to it there."
         )
+    if spec != "char":
+        raise InputError(
+            "A model of your own needs a --tokenizer.",
+            "Give a tokenizer.json, a folder, a name on the hub, bytes or char.",
+        )
+    return character_tokenizer({"\n": 0})
+
+
+def for_records(tokenizer: Tokenizer, readers: Sequence[RecordReader]) -> Tokenizer:
     if tokenizer.is_of_characters:
         tokenizer = _with_all_characters(tokenizer, readers)
     return tokenizer.with_end_and_pad()

@@ -1,0 +1,14 @@
+# About a minute on a CPU: a small model reads three short segments of Python's own documentation.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: builtin:python-docs
+seq_len: 128
+segment_tokens: 30000
+epochs: 2
+steps_per_epoch: 4
+learning_rate: 5e-5
+eval_iters: 4
+log_interval: 4
+keep_checkpoints: 1
+keep_segments: 2
+sample_prompt: The "for" statement
+sample_tokens: 40

@@ -1,0 +1,40 @@
+"""Results of a user's own model: its state dict, under the module's own keys."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from trainer.data.tokenizer import Tokenizer
+from trainer.export.folder import ModelFolder
+from trainer.host.files import write_json
+from trainer.models.custom import CustomModel, CustomSource
+from trainer.runs.folder import CUSTOM_CONFIG
+
+
+class CustomFolder(ModelFolder):
+    def __init__(self, tokenizer: Tokenizer | None, source: CustomSource) -> None:
+        super().__init__(tokenizer)
+        self._source = source
+
+    def save_result(self, folder: Path, model: PreTrainedModel) -> None:
+        self.save_trained(folder, model)
+
+    def trained(self, model: PreTrainedModel) -> Mapping[str, Tensor]:
+        """Buffers and frozen weights too, since nothing else holds them."""
+        return cast(CustomModel, model).module.state_dict()
+
+    def changed_by_a_pass(self, model: PreTrainedModel) -> list[Tensor]:
+        return list(model.buffers())
+
+    def _save_config(self, folder: Path, model: PreTrainedModel) -> None:
+        source = self._source
+        described = {
+            "factory": source.factory.spec,  # for people to read: it is never run from here
+            "model_args": source.arguments,
+            "vocab_size": source.tokens,
+            "context": model.config.max_position_embeddings,
+        }
+        write_json(folder / CUSTOM_CONFIG, described)

@@ -1,0 +1,78 @@
+"""Going back to the last checkpoint after a failure that may pass, or after Ctrl+C if asked to."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from trainer.host.faults import explain_fault
+from trainer.host.memory import release_freed_memory
+from trainer.host.signals import StopRequest
+from trainer.host.units import format_duration
+from trainer.runs.display import Display
+from trainer.runs.folder import MANIFEST, RunFolder
+from trainer.runs.manifest import DamageError, read_json
+from trainer.settings.errors import InputError, LastingError, Stopped, first_line
+from trainer.settings.layers import Resolved
+from trainer.settings.training import TrainSettings
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+def with_restarts(
+    attempt: Callable[[Resolved[TrainSettings]], T],
+    resolved: Resolved[TrainSettings],
+    folder: RunFolder,
+    stop: StopRequest,
+    display: Display,
+) -> T:
+    settings, failures = resolved.settings, 0
+    delay, at_first = settings.restart_delay, _run_id(folder)
+
+    def record(event: str, reason: str) -> None:
+        # The cause may be a full disk. And a run that has not begun has no folder to write to.
+        with suppress(OSError):
+            if (
+                folder.lock.is_held
+                and not resolved.settings.overwrite
+                and (run := folder.read_manifest())
+            ):
+                folder.record_event(event, run.checkpoint_step or 0, reason)
+
+    while True:
+        try:
+            return attempt(resolved)
+        except (InputError, LastingError):
+            raise
+        except Stopped as stopped:
+            is_by_hand = str(stopped) == "SIGINT" and stop.passed_over == "SIGINT"
+            if not (is_by_hand and settings.OFFERS_RESTART and display.wants_restart(delay)):
+                raise
+            reason, pause = "after Ctrl+C", 0.0
+        except Exception as error:
+            failures += 1
+            ends = time.monotonic() + delay - stop.launched
+            if failures > settings.restarts or ends > (settings.max_time or ends):
+                raise
+            cause = first_line(explain_fault(error) or error)
+            reason, pause = f"{failures} of {settings.restarts}, after: {cause}", delay
+            log.warning(
+                "Restart %s\nGoing back to the last save in %s.", reason, format_duration(delay)
+            )
+        if _run_id(folder) != at_first:  # it has started afresh once, and must not again
+            resolved = resolved.changed("restart", overwrite=False)
+        with stop.at_once(lambda signal: record("stop", signal)):
+            gc.collect()
+            release_freed_memory()
+            time.sleep(pause)
+        record("restart", reason)
+
+
+def _run_id(folder: RunFolder) -> str | None:
+    with suppress(DamageError, OSError):
+        return read_json(folder.path / MANIFEST).get("run_id")
+    return None

@@ -1,0 +1,56 @@
+"""The `segments/` folder of a run: the model as it was at the end of each segment."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.host import files
+from trainer.runs import kept
+from trainer.runs.manifest import DamageError, read_json
+
+RECORD = "segment.json"
+
+
+class SegmentModels:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def numbers(self) -> list[int]:
+        """Ascending, after clearing up what a killed save left."""
+        names = (path.name.strip(".").partition(".")[0] for path in self.folder.glob("*"))
+        numbers = sorted({int(name) for name in names if name.isdecimal()})
+        for number in numbers:
+            files.recover_folder(self._path(number))
+        return [number for number in numbers if (self._path(number) / RECORD).exists()]
+
+    def save(self, number: int, facts: Mapping[str, Any], write: Callable[[Path], None]) -> None:
+        with files.writing_folder(self._path(number)) as folder:
+            write(folder)
+            names = sorted([RECORD, *(file.name for file in folder.iterdir())])
+            files.write_json(folder / RECORD, {"segment": number, **facts, "files": names})
+            kept.rescue_foreign_files(self.folder.parent, self._path(number), names)
+
+    def prune(self, keep_newest: int) -> None:
+        for number in self.numbers()[:-keep_newest] if keep_newest else ():
+            self._remove(number)
+
+    def clear(self) -> None:
+        for number in self.numbers():
+            self._remove(number)
+
+    def set_aside_after(self, step: int) -> None:
+        later = [each for each in self.numbers() if self._record(each).get("step", 0) > step]
+        kept.set_aside(self.folder.parent, list(map(self._path, later)), "it is of a later step")
+
+    def _remove(self, number: int) -> None:
+        written = self._record(number).get("files")
+        kept.remove_written(self.folder.parent, self._path(number), written)
+
+    def _path(self, number: int) -> Path:
+        return self.folder / str(number)
+
+    def _record(self, number: int) -> dict[str, Any]:
+        with suppress(DamageError):
+            return read_json(self._path(number) / RECORD)
+        return {}
