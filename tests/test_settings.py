@@ -61,7 +61,7 @@ def test_yaml_as_people_save_it_gives_typed_values(tmp_path, encoding):
     [
         ("seed: 1\nmax_step: 5", "(?s)line 2: max_step is not a setting.*Did you mean max_steps"),
         ("seed: 1\nseed: 2", "line 1: seed and .*line 2: seed disagree"),
-        ("model:\n  n_layer: 2", "line 1: a setting takes one value"),
+        ("model:\n  n_layer: 2", "line 1: model is not a setting.\nWrite settings in no groups"),
         ("seed: [1", "not valid YAML"),
         ("- seed", "does not hold settings"),
         ("learning_rate: .nan", "line 1: learning_rate must be a number above 0"),

@@ -118,6 +118,8 @@ def _by_name(entries: Sequence[Entry], declared: Mapping[str, Declaration]) -> d
     names = {spelling: name for name, each in declared.items() for spelling in each.spellings}
     layer: dict[str, Entry] = {}
     for entry in entries:
+        if entry.name not in names and entry.nests == "map":
+            raise InputError(f"{entry.where} is not a setting.", "Write settings in no groups.")
         if entry.name not in names:
             raise InputError(
                 f"{entry.where} is not a setting.",
