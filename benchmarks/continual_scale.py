@@ -1,7 +1,8 @@
 """`trainer continual` over corpora of different sizes: time and memory to train one segment.
 
-The corpus is random ids, as a .bin file or as pickled lists. The first start checks it, and converts
-a pickle. The run is then taken to its last segment but one, and the next start is measured.
+The corpus is random ids, as a .bin file or as pickled lists. The first start checks it, and
+converts a pickle. The run is then taken on, and the start that trains its last segment but one is
+measured.
 """
 
 import argparse

@@ -126,7 +126,7 @@ def test_max_segments_stops_with_75_and_retention_keeps_the_newest(continual, ou
     assert segments(out) == [2, 3]
     continual(max_segments=len(segments(out.with_name("straight"))) - 3)
     assert outcome(out) == outcome(out.with_name("straight"))
-    continual(overwrite=True, max_segments=1, status=75)
+    assert "without --overwrite" in continual(overwrite=True, max_segments=1, status=75).err
     assert segments(out) == [1]
 
 
@@ -251,14 +251,39 @@ def test_data_that_changed_is_refused_unless_it_starts_from_the_first_segment(
     continual(data=data, resume=out, reset_step=True, max_segments=1, status=75)
     assert (segments(out), (out / "kept").exists()) == ([1], True)
     continual(data=data, resume=out, reset_step=True)
+    path.write_bytes(b"\x02\x00" + path.read_bytes()[2:] if data is folder else b"other")
+    assert "other content" in continual(data=data, resume=out, reset_step=True, status=2).err
 
 
 def test_another_rate_goes_on_from_the_same_place_but_other_epochs_cannot(continual, out):
     continual(max_segments=1, status=75)
-    assert "would move its place" in continual(resume=out, epochs=3, status=2).err
+    for change in ({"epochs": 3}, {"val_fraction": 0.2}):
+        assert "would move its place" in continual(resume=out, status=2, **change).err
+    once = out.with_name("once")
+    continual(out=once, max_steps=3, **ONCE)
+    assert "seed is 1337" in continual(out=once, resume=once, seed=5, status=2, **ONCE).err
     continual(resume=out, learning_rate=1e-4, max_segments=1, status=75)
     line = lines(out / "metrics.jsonl")[6]
     assert (line["step"], line["segment"], line["learning_rate"]) == (7, 2, 1e-4)
+
+
+def test_a_stop_in_a_segments_last_evaluation_does_not_lose_its_model(
+    continual, stop_at_check, out
+):
+    counter = stop_at_check()
+    continual(out=out.with_name("counted"), stop=counter, max_segments=1, status=75)
+    continual(stop=stop_at_check(counter.checks - 2), status=75)
+    assert (checkpoint_steps(out)[-1], (out / "segments").exists()) == (6, False)
+    continual(resume=out, learning_rate=1e-4, max_segments=1, status=75)
+    assert segments(out) == [1]
+
+
+def test_a_short_addition_is_not_learnt_by_heart():
+    def steps_for(addition):
+        plan = Segments([20_000_000, addition], 20_000_000, 16, 20_000, 1024)
+        return plan.steps - 320_000
+
+    assert [steps_for(n) for n in (2000, 1_000_000, 10_000_000)] == [64, 32_000, 320_000]
 
 
 def test_a_file_that_is_rewritten_during_the_run_is_noticed(

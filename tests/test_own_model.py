@@ -43,6 +43,19 @@ class Peeks(Net):
     def forward(self, ids):
         return super().forward(ids.flip(1))
 
+class Detached(Net):
+    def forward(self, ids):
+        return super().forward(ids)[0].detach()
+
+class Norm(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x.mT).mT
+
+def with_statistics_in_layers(vocab_size):
+    net = Net(vocab_size)
+    net.blocks[0] = Norm(8)
+    return net
+
 def fixed():
     return Net(100)
 
@@ -119,6 +132,17 @@ def test_code_is_never_run_because_a_run_folder_names_it(own, trainer, tune, cod
     assert not code.with_name("ran").exists()
 
 
+def test_recomputing_does_not_count_a_batch_twice(own, out):
+    for recomputes in (False, True):
+        own(
+            name="with_statistics_in_layers",
+            max_steps=3,
+            gradient_checkpointing=recomputes,
+            out=out / str(recomputes),
+        )
+    assert outcome(out / "True") == outcome(out / "False")
+
+
 def test_other_code_or_arguments_are_another_recipe(own, code):
     own(max_segments=1, status=75)
     assert "another recipe" in own(model_args='{"width": 4}', status=2).err
@@ -190,8 +214,9 @@ def test_weights_that_do_not_fit_are_listed(own, net, out, tmp_path):
     ("settings", "message"),
     [
         ({"name": "Nett"}, "Did you mean Net"),
-        ({"name": "broken"}, "net.py, line 37: ZeroDivisionError"),
+        ({"name": "broken"}, "net.py, line 50: ZeroDivisionError"),
         ({"name": "LastOnly"}, "logits for each position"),
+        ({"name": "Detached"}, "The backward pass failed"),
         ({"name": "fixed"}, "net.py, line"),
         ({"name": "short"}, "shape [1, 16]"),
         ({"name": "os.getcwd"}, "not an nn.Module"),

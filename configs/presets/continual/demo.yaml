@@ -2,12 +2,12 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:python-docs
 seq_len: 128
-segment_tokens: 30000
-epochs: 2
-steps_per_epoch: 4
+segment_tokens: 36000
+epochs: 1
+steps_per_epoch: 6
 learning_rate: 5e-5
 eval_iters: 4
-log_interval: 4
+log_interval: 3
 keep_checkpoints: 1
 keep_segments: 2
 sample_prompt: The "for" statement

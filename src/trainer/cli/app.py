@@ -55,7 +55,7 @@ def run(args: list[str], stop: StopRequest) -> int:
 
     def say_stopped(reason: str) -> None:
         output.display.close()
-        log.info("Stopped by %s. Give the same command again to continue.", reason)
+        log.info("Stopped by %s. %s", reason, stop.how_to_continue)
 
     try:
         with stop.at_once(say_stopped):

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.cli.display import aligned, write_result
 from trainer.host import memory
+from trainer.host.faults import explain_fault
 from trainer.host.signals import TIME_LIMIT, StopRequest
 from trainer.host.units import format_bytes
 from trainer.pipelines.family import Family, find_catalogue
@@ -79,17 +80,19 @@ class LoraCommand:
         failures: dict[str, TrainerError] = {}
         has_trained = False
         for number, (name, resolved) in enumerate(runs.items(), start=1):
-            before = RunFolder(Path(resolved.settings.out)).read_manifest()
             is_late = time.monotonic() - self._stop.launched > (settings.max_time or float("inf"))
             if reason := self._stop.passed_over or (has_trained and is_late and TIME_LIMIT):
                 raise Stopped(reason)
             log.info("Adapter %d of %d: %s.", number, len(runs), name)
             try:
+                before = RunFolder(Path(resolved.settings.out)).read_manifest()
+                has_trained |= not (before and before.status == "finished")
                 self._train(resolved if before else resolved.changed("catalogue", resume=False))
-            except TrainerError as error:
-                log.error("%s: %s", name, error)
-                failures[name] = error.with_traceback(None)
-            has_trained |= not (before and before.status == "finished")
+            except Exception as error:
+                if (fault := explain_fault(error)) is None:
+                    raise
+                log.error("%s: %s", name, fault)
+                failures[name] = fault.with_traceback(None)
             gc.collect()
             memory.release_freed_memory()
             memory.forget_peak()

@@ -20,6 +20,7 @@ from trainer.settings.errors import ChangedDataError, InputError
 _USUAL_VAL_SHARE = 0.05
 # Text that is appended can merge with the last tokens before it.
 _UNSETTLED_TOKENS = 32
+_OTHER_VALIDATION = "The validation data has other content than this run began with, and keeps."
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +113,10 @@ class Stream:
     ) -> Found:
         if Path(name).resolve() == Path(self._name).resolve():
             raise InputError("--data and --val-data are the same.", "Leave --val-data out.")
-        found = sources.open(name, before.get("val_text", []))
+        try:
+            found = sources.open(name, before.get("val_text", []))
+        except ChangedDataError:
+            raise ChangedDataError(_OTHER_VALIDATION) from None
         return Found(found.val or found.tokens, None, found.text_record)
 
     def _lay_out(self, settings: StreamSettings) -> None:
@@ -159,7 +163,7 @@ class Stream:
         following = (tokens + (apart or Stretch())).part(start, start + count)
         if not self._val_name and is_validation(following):
             return max(end, start + count)
-        raise ChangedDataError("The validation data has other content than this run began with.")
+        raise ChangedDataError(_OTHER_VALIDATION)
 
     def _take_addition(self, first: int) -> bool:
         count = len(self._tokens) - first

@@ -48,29 +48,33 @@ class Segments:
         self._steps_per_epoch = steps_per_epoch
         self._tokens_per_step = tokens_per_step
         self._numbers = [0, *itertools.accumulate(map(len, self._parts))]
-        self._steps = [0, *itertools.accumulate(map(self._steps_of, self._parts))]
+        self._steps = [0, *itertools.accumulate(map(self._steps_of, range(len(part_sizes))))]
         self.count, self.steps = self._numbers[-1], self._steps[-1]
 
     def at(self, step: int) -> Segment:
         """Steps count from 1."""
         part = bisect.bisect_left(self._steps, step) - 1
-        cuts = self._parts[part]
-        each = self._epochs * self._epoch_steps(cuts, 0)
-        index = min(len(cuts) - 1, (step - 1 - self._steps[part]) // each)
+        each = self._epochs * self._epoch_steps(part, 0)
+        index = min(len(self._parts[part]) - 1, (step - 1 - self._steps[part]) // each)
         return Segment(
             self._numbers[part] + index + 1,
             part,
-            *cuts.bounds(index),
+            *self._parts[part].bounds(index),
             self._steps[part] + index * each,
-            self._epoch_steps(cuts, index),
+            self._epoch_steps(part, index),
         )
 
-    def _steps_of(self, cuts: Cuts) -> int:
-        others = len(cuts) - 1
+    def _steps_of(self, part: int) -> int:
+        others = len(self._parts[part]) - 1
         return self._epochs * (
-            others * self._epoch_steps(cuts, 0) + self._epoch_steps(cuts, others)
+            others * self._epoch_steps(part, 0) + self._epoch_steps(part, others)
         )
 
-    def _epoch_steps(self, cuts: Cuts, index: int) -> int:
+    def _epoch_steps(self, part: int, index: int) -> int:
+        cuts, steps = self._parts[part], self._steps_per_epoch
         first, end = cuts.bounds(index)
-        return self._steps_per_epoch or math.ceil((end - first - 1) / self._tokens_per_step)
+        one_pass = math.ceil((end - first - 1) / self._tokens_per_step)
+        if steps is None or part == 0:
+            return steps or one_pass
+        # A short addition cannot join a trained segment, and must not be learnt by heart.
+        return min(steps, max(one_pass, math.ceil(steps * 2 * cuts.tokens / cuts.size)))

@@ -52,7 +52,7 @@ class Learner:
                 # Layer by layer: it compiles once for all, and the hooks stay outside the graph.
                 layer.forward = torch.compile(layer.forward)
             if index < arithmetic.recomputed_layers:
-                layer.forward = recomputing(layer.forward)
+                layer.forward = recomputing(layer)
             layer.register_forward_hook(self._after_layer)
         for matrix in matrices_of(self.model):
             matrix.before_tile = check_stop

@@ -68,7 +68,9 @@ class Loop:
             log.warning(
                 "Step %d is not applied: its loss or gradient is not finite.", progress.step
             )
-        is_bad = progress.grad_norm is None or not self._is_sane(progress.loss)
+        if progress.step == 1:
+            progress.first_loss = progress.loss
+        is_bad = progress.grad_norm is None or not self._is_sane(progress, progress.loss)
         progress.bad_steps = before.bad_steps + 1 if is_bad else 0
         if not may_compile:  # that step says nothing about the pace
             eta = self._eta(progress.step)
@@ -125,14 +127,17 @@ class Loop:
         self._pace.evaluation_seconds = time.perf_counter() - started
         return losses
 
-    def _is_sane(self, loss: float | None) -> bool:
-        return loss is not None and loss <= self._worst_sane_loss
+    def _is_sane(self, progress: Progress, loss: float | None) -> bool:
+        """A user's own model may start out far worse than guessing."""
+        limit = max(self._worst_sane_loss, 2 * (progress.first_loss or 0))
+        return loss is not None and loss <= limit
 
     def _ends_well(self, progress: Progress, losses: dict[str, float]) -> bool:
         is_finite = all(map(math.isfinite, losses.values()))
         # One skipped step may be chance, and float16 skips some by design.
         is_stuck = progress.bad_steps > 1 and progress.loss_scale is None
-        return is_finite and not is_stuck and self._is_sane(losses.get("train_loss", progress.loss))
+        last_loss = losses.get("train_loss", progress.loss)
+        return is_finite and not is_stuck and self._is_sane(progress, last_loss)
 
     def _eta(self, step: int) -> float:
         steps = self._task.steps

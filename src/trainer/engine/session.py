@@ -47,6 +47,7 @@ class Session:
             self._claim(found)
             if settings.overwrite:
                 self.folder.clear(found)
+                self.stop.how_to_continue = "To continue, give the command without --overwrite."
             computing = dataclasses.asdict(self.arithmetic)
             computing |= environment.what_decides_rounding(recorder.manifest.environment)
             progress = recorder.begin(computing, learner.save_state)

@@ -25,6 +25,7 @@ class StopRequest:
         self.deadline: float | None = None
         # A signal that came too late to stop a run: the next run should not start.
         self.passed_over: str | None = None
+        self.how_to_continue = "Give the same command again to continue."
         self.segments_left: int | None = None
         self._wants_save = False
         self._reason: str | None = None

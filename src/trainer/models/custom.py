@@ -102,6 +102,10 @@ class CustomSource(ModelSource):
         length = min(context, 64)
         with torch.no_grad():
             _try(model, torch.zeros(1, context, dtype=torch.int64))
+        logits = _try(model, torch.zeros(1, length, dtype=torch.int64))
+        with self.factory.running("The backward pass", InputError):
+            logits.sum().backward()
+        model.zero_grad()
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
             _try(model, torch.zeros(1, length, dtype=torch.int64))
         for weight in model.state_dict().values():
@@ -117,6 +121,9 @@ class CustomSource(ModelSource):
         module = self.factory.build(self.arguments, self.tokens, self.seed)
         if not any(weight.requires_grad for weight in module.parameters()):
             raise InputError(f"The model of {self.name} has no weights to train.")
+        for key, value in module.state_dict().items():
+            if not isinstance(value, Tensor):
+                raise InputError(f"{key} in the state dict of {self.name} is not a tensor.")
         if self.weights:
             growth = (self.tokens_before, self.tokens)
             load_weights(module, self.weights, growth, allow_partial=self.allow_partial)

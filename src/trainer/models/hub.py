@@ -69,7 +69,7 @@ def _explain(what: str, error: BaseException) -> BaseException:
         )
     if kinds & _NETWORK_ERRORS or any(status >= 429 for status in statuses):
         return TrainerError(
-            f"Cannot load {what}: the hub is unreachable, and it is not in the cache.",
+            f"Cannot load {what}: the hub is unreachable, and it is neither a folder nor cached.",
             "Check the network and HF_HUB_OFFLINE, or download it elsewhere and give its folder.",
         )
     if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):

@@ -1,6 +1,7 @@
 """The stack of layers in a model, and recomputing them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,12 +17,27 @@ def layers_of(model: PreTrainedModel) -> list[nn.Module]:
     return list(max(stacks, key=lambda stack: (len(stack) == count, len(stack)), default=[model]))
 
 
-def recomputing(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps only its inputs, and runs again in the backward pass."""
+def recomputing(layer: nn.Module) -> Callable[..., Any]:
+    """A forward pass that keeps only its inputs, and runs again in the backward pass."""
+    forward = layer.forward
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), _keeping_buffers(layer)
 
     def run(*args: Any, **options: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **options)
-        return checkpoint(forward, *args, use_reentrant=False, **options)
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **options)
 
     return run
+
+
+@contextmanager
+def _keeping_buffers(layer: nn.Module) -> Iterator[None]:
+    """Or running statistics would count the batch twice."""
+    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            layer.get_buffer(name).data.copy_(value)

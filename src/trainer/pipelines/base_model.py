@@ -61,8 +61,8 @@ def with_factory(
     if saved and not saved.is_custom:
         raise InputError(f"{saved.name} is a transformers model.", "Leave out --model-factory.")
     described = saved.custom_config if saved else {}
-    arguments = described.get("model_args") if settings.model_args is None else settings.model_args
-    tokens = max(tokens or 0, described.get("vocab_size", 0)) or (arguments or {}).get("vocab_size")
+    arguments = {**described.get("model_args", {}), **(settings.model_args or {})}
+    tokens = max(tokens or 0, described.get("vocab_size", 0)) or arguments.get("vocab_size")
     if not isinstance(tokens, int):
         raise InputError(
             "The size of the model's vocabulary is unknown.",
@@ -73,7 +73,7 @@ def with_factory(
         saved.path if saved else Path(),
         saved.manifest if saved else None,
         factory=Factory(settings.model_factory),
-        arguments=arguments or {},
+        arguments=arguments,
         tokens=tokens,
         tokens_before=tokens - added,
         weights=saved.path / WEIGHTS if saved else first_weights and Path(first_weights),

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trainer.data.batch import Batch
 from trainer.data.corpus import Corpus
@@ -24,16 +24,17 @@ from trainer.export.folder import ModelFolder
 from trainer.host.units import counted
 from trainer.models.source import ModelSource, context_length
 from trainer.pipelines import base_model
+from trainer.runs.manifest import Manifest
 from trainer.settings.continual import ContinualSettings
 from trainer.settings.declare import flag
-from trainer.settings.errors import ChangedDataError, InputError
+from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 # A step's place in the stream follows from these.
-_PLACING = ("segment_tokens", "epochs", "steps_per_epoch")
+_PLACING = ("segment_tokens", "epochs", "steps_per_epoch", "val_fraction")
 _MANY_PASSES = 100
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,13 @@ class ContinualTask(Task):
         self.longest_row = seq_len
         revision = settings.revision if context.parent else source.revision
         self.settings = settings = dataclasses.replace(settings, seq_len=seq_len, revision=revision)
-        self._check_sizes(context.parent)
+        self._check_sizes()
+        if (
+            context.parent
+            and context.parent.manifest
+            and not (settings.reset_step or settings.eval_only)
+        ):
+            _require_same_place(context.parent.manifest, settings)
 
         self._stream = stream = self._open_stream(context)
         sizes = [len(part.tokens) for part in stream.parts]
@@ -139,7 +146,7 @@ class ContinualTask(Task):
         if not val:
             return {}
         cuts = Cuts(len(val), self.settings.val_segment_tokens)
-        number = self._segments.at(max(1, step)).number
+        number = self._segments.at(min(max(1, step), self.steps)).number
         whole, own = (
             Windows(val, length),
             Windows(val.part(*cuts.bounds((number - 1) % len(cuts))), length),
@@ -187,17 +194,11 @@ class ContinualTask(Task):
         )
         names, before = (settings.data, settings.val_data), context.inputs_before.get("stream", {})
         if before:
-            try:
-                stream = Stream.recorded(sources, names, settings.seq_len, before)
-            except ChangedDataError:
-                if not settings.reset_step:
-                    raise
-            else:
-                self.grown_inputs = ("data",)
-                return stream
+            self.grown_inputs = ("data",)
+            return Stream.recorded(sources, names, settings.seq_len, before)
         return Stream.new(sources, names, settings.seq_len, settings)
 
-    def _check_sizes(self, parent: ModelSource | None) -> None:
+    def _check_sizes(self) -> None:
         settings = self.settings
         for name in ("segment_tokens", "val_segment_tokens"):
             if getattr(settings, name) <= settings.seq_len:
@@ -205,19 +206,19 @@ class ContinualTask(Task):
                     f"{flag(name)} must be more than the context, {settings.seq_len:,}.",
                     "Raise it, or lower --seq-len.",
                 )
-        if parent and parent.manifest and not settings.reset_step:
-            before, now = _placing(parent.manifest.settings), _placing(settings.as_dict())
-            if changed := next((name for name in now if before.get(name) != now[name]), None):
-                raise InputError(
-                    f"{changed} is {before.get(changed)} in the checkpoint and {now[changed]} now, "
-                    "which would move its place in the stream.",
-                    "Keep it, or add --reset-step to start at the first segment.",
-                )
 
 
-def _placing(settings: Mapping[str, Any]) -> dict[str, Any]:
-    placing = {flag(name): settings[name] or "auto" for name in _PLACING}
-    if settings["steps_per_epoch"] is None:
-        sequences = settings["batch_size"] * settings["grad_accum"]
-        placing |= {"--seq-len": settings["seq_len"], "batch_size x grad_accum": sequences}
-    return placing
+def _require_same_place(run: Manifest, settings: ContinualSettings) -> None:
+    names = list(_PLACING)
+    if settings.steps_per_epoch is None:
+        names.append("seed")  # it orders the windows, of which some have been trained
+    if settings.steps_per_epoch is None or len(run.inputs["stream"]["parts"]) > 1:
+        names += ["seq_len", "batch_size x grad_accum"]
+    before, now = settings.recipe(run.settings), settings.recipe(settings.as_dict())
+    for name in names:
+        if before[name] != now[name]:
+            raise InputError(
+                f"{name} is {before[name]} in the checkpoint and {now[name]} now, which would move "
+                "its place in the stream.",
+                "Keep it, or add --reset-step to start at the first segment.",
+            )

@@ -82,7 +82,8 @@ class Family:
 
     def describe(self, name: str, display: Display) -> dict[str, Any]:
         settings, file = self.resolved(name).settings, self.file_of(name)
-        run = RunFolder(Path(settings.out)).read_manifest()
+        out = Path(settings.out)
+        run = RunFolder(out).read_manifest() if out.is_dir() else None
         state = "new" if file.exists() else "missing"
         if run and (run.status == "finished" or run.checkpoint_step):
             state = "trained" if run.status == "finished" else "partly trained"

@@ -107,7 +107,10 @@ def evaluate_only(
 
         device = choose_device(resolved, {})
         torch.set_num_threads(settings.threads or usable_cores())
-        task = pipeline(resolved, Context(device, cache, found, {}, found.manifest.inputs, display))
+        recorded = found.manifest.settings
+        is_own_data = all(recorded[key] == getattr(settings, key) for key in ("data", "val_data"))
+        inputs = found.manifest.inputs if is_own_data else {}
+        task = pipeline(resolved, Context(device, cache, found, {}, inputs, display))
         base, adapter = getattr(task, "source", found), found if found.is_adapter else None
         model, shortcuts = open_model(base, adapter, settings, device, task.settings.seq_len)
         scorer = Scorer(model, torch.float32, task.longest_row, shortcuts)
@@ -155,7 +158,8 @@ def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
     if start.changes:
         log.warning("Going on under another recipe:\n  %s", "\n  ".join(start.changes))
     if start.origin and start.step == task.steps:
-        log.warning("The checkpoint is at the last step: raise --max-steps to train it further.")
+        how = "raise --max-steps" if start.step == task.settings.max_steps else "add --reset-step"
+        log.warning("The checkpoint is at the last step: %s to train it further.", how)
     if (task.settings.warmup_steps or 0) > task.steps:
         log.warning("The run ends during its warm-up, and never reaches --learning-rate.")
     if image_name() and not volumes.is_mounted(folder.path):

@@ -44,6 +44,7 @@ def with_restarts(
                 folder.record_event(event, run.checkpoint_step or 0, reason)
 
     while True:
+        events = folder.events.size
         try:
             return attempt(resolved)
         except (InputError, LastingError):
@@ -55,10 +56,12 @@ def with_restarts(
             reason, pause = "after Ctrl+C", 0.0
         except Exception as error:
             failures += 1
+            cause = first_line(explain_fault(error) or error)
+            if failures > 1 and folder.events.size == events:  # it failed before training began
+                record("failure", cause)
             ends = time.monotonic() + delay - stop.launched
             if failures > settings.restarts or ends > (settings.max_time or ends):
                 raise
-            cause = first_line(explain_fault(error) or error)
             reason, pause = f"{failures} of {settings.restarts}, after: {cause}", delay
             log.warning(
                 "Restart %s\nGoing back to the last save in %s.", reason, format_duration(delay)

@@ -34,6 +34,7 @@ class Progress:
     is_reported: bool = True
     val_loss: float | None = None
     initial_val_loss: float | None = None  # of a model that knew something before step 1
+    first_loss: float | None = None  # of step 1, before any update
     probe_loss: float | None = None
     initial_probe_loss: float | None = None
     epoch_loss_sum: float = 0.0

@@ -173,7 +173,7 @@ class Recorder:
                 None  # they may be of other data
             )
             # With no step left to take, the result still needs a loss on the data given now.
-            progress.is_reported = progress.step != self.manifest.settings["max_steps"]
+            progress.is_reported &= progress.step != self.manifest.settings["max_steps"]
         return progress
 
     def _note_arithmetic(self, arithmetic: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """adapters.yaml: the file and the settings of each adapter of a family."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def _listed(entries: list[Entry], folder: Path) -> Listed:
             description = " ".join(entry.text.split())
         elif entry.name in _OF_THE_COMMAND:
             raise InputError(f"{entry.where} cannot be set in a catalogue.", "Pass it as a flag.")
-        elif entry.name in _PATHS:
+        elif entry.name in _PATHS or (entry.name == "model" and os.path.isdir(folder / entry.text)):
             settings.append(dataclasses.replace(entry, text=str(folder / entry.text)))
         else:
             settings.append(entry)

@@ -35,8 +35,8 @@ class ChangedDataError(InputError):
     def __init__(self, problem: str) -> None:
         super().__init__(
             problem,
-            "A run goes on only where data was appended. Put it back, or go on from the first "
-            "segment of this data with --resume RUN --reset-step, or choose another --out.",
+            "A run goes on only where data was appended. Put it back, or take the model to this "
+            "data with --resume RUN --reset-step and another --out.",
         )
 
 

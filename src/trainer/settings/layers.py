@@ -49,7 +49,7 @@ def resolve(
     """Merge the layers and check the result.
 
     `flags` maps a name or alias to its text. A config may also hold the `tolerated` names.
-    `catalogue` holds the settings of one adapter, which come before a config's.
+    `catalogue` holds the settings of one adapter, which override a config's.
     """
     declared = schema.declarations()
     layers = {
