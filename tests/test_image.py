@@ -12,6 +12,7 @@ from helpers import (
     ROOT,
     TINY,
     TUNE,
+    checkpoint_steps,
     flags,
     logged_steps,
     manifest,
@@ -57,6 +58,13 @@ def engine():
     engine("rm", "--force", engine.container)
 
 
+def readable(model, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "model")
+    for path in (copy, *copy.iterdir()):
+        path.chmod(0o755)
+    return copy
+
+
 def volume(folder):
     folder.mkdir()
     folder.chmod(0o777)
@@ -83,9 +91,7 @@ def test_locked_down_and_set_by_variables_it_trains_on_the_books(engine, out):
 
 @pytest.mark.parametrize("pipeline", ["sft", "instruct", "lora"])
 def test_locked_down_it_tunes_a_mounted_model(engine, chat_model, records, out, tmp_path, pipeline):
-    model = shutil.copytree(chat_model, tmp_path / "model")
-    for path in (model, *model.iterdir()):
-        path.chmod(0o755)
+    model = readable(chat_model, tmp_path)
     mounts = ["-v", f"{records}:/data/rows.jsonl:ro", "-v", f"{model}:/model:ro", *volume(out)]
     engine.run([*engine.locked_down, *mounts], pipeline, *flags(**TUNE, model="/model"))
     result = manifest(out)["result"]
@@ -125,6 +131,45 @@ def test_a_stopped_and_a_killed_container_end_with_the_same_bytes(engine, data, 
         assert process.returncode == status
     engine.run(options, *args)
     assert outcome(out) == outcome(tmp_path / "straight")
+
+
+# Another program in the container, which takes all but a little of what is left.
+HOG = """
+import time
+from trainer.host.limits import memory_left
+held = []
+while True:
+    if memory_left() > 20 << 20:
+        held.append(bytearray(b"x") * (1 << 20))
+    else:
+        time.sleep(0.01)
+"""
+
+
+def test_short_of_memory_it_saves_and_exits_1_before_the_kernel_ends_it(
+    engine, chat_model, records, out, tmp_path
+):
+    mounts = [
+        "-v",
+        f"{records}:/data/rows.jsonl:ro",
+        "-v",
+        f"{readable(chat_model, tmp_path)}:/m:ro",
+    ]
+    options = [*mounts, *volume(out), "--memory=700m", "--memory-swap=700m"]
+    settings = TUNE | {
+        "model": "/m",
+        "max_steps": 10**6,
+        "save_interval": 10**6,
+        "weights": "streamed",
+    }
+    process = engine.start(options, "lora", *flags(**settings))
+    wait_for(lambda: logged_steps(out), process)
+    engine("exec", "--detach", engine.container, "python", "-c", HOG)
+    output, _ = process.communicate(timeout=120)
+    assert (process.returncode, "about to run out" in output) == (1, True), output
+    assert checkpoint_steps(out) == [manifest(out)["step"]]
+    engine.run(options, "lora", *flags(**settings, max_time="3s"), status=75)
+    assert len(checkpoint_steps(out)) == 2
 
 
 def test_a_stop_right_after_the_start_is_not_lost(engine):

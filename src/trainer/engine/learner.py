@@ -20,7 +20,7 @@ from trainer.engine.optimizer import Optimizer
 from trainer.engine.task import Task
 from trainer.host.memory import keep_freed_memory
 from trainer.models.frozen import matrices_of
-from trainer.models.layers import layers_of, recomputing
+from trainer.models.layers import layers_of, recomputing, remember_buffers
 from trainer.runs.checkpoints import OPTIMIZER, Progress
 from trainer.runs.display import Advance, Working
 from trainer.settings.errors import InputError
@@ -65,9 +65,7 @@ class Learner:
         batches = list(self._task.batches(step, self._tokens_per_pass))
         trained_tokens = sum(batch.trained_tokens for batch in batches)
         rate = self._task.learning_rate(step)
-        statistics = [
-            (each, each.clone()) for each in self._task.layout.changed_by_a_pass(self.model)
-        ]
+        undo = remember_buffers(self.model) if self._task.layout.holds_buffers else None
         try:
             total = torch.zeros((), dtype=torch.float64, device=self.model.device)
             work = (1 + _BACKWARD_WORK) * self._layers * sum(batch.tokens for batch in batches)
@@ -83,10 +81,10 @@ class Learner:
             is_finite = math.isfinite(norm) and math.isfinite(mean)
             if is_finite:
                 self._optimizer.step(rate, self._check_stop)
-                statistics.clear()
+                undo = None
         finally:
-            for changed, as_it_was in statistics:
-                changed.data.copy_(as_it_was)
+            if undo:
+                undo()
             self._advance = lambda _: None
             torch._foreach_zero_(self._optimizer.gradients)
         after = dataclasses.replace(

@@ -15,6 +15,8 @@ from trainer.runs.folder import CUSTOM_CONFIG
 
 
 class CustomFolder(ModelFolder):
+    holds_buffers = True
+
     def __init__(self, tokenizer: Tokenizer | None, source: CustomSource) -> None:
         super().__init__(tokenizer)
         self._source = source
@@ -25,9 +27,6 @@ class CustomFolder(ModelFolder):
     def trained(self, model: PreTrainedModel) -> Mapping[str, Tensor]:
         """Buffers and frozen weights too, since nothing else holds them."""
         return cast(CustomModel, model).module.state_dict()
-
-    def changed_by_a_pass(self, model: PreTrainedModel) -> list[Tensor]:
-        return list(model.buffers())
 
     def _save_config(self, folder: Path, model: PreTrainedModel) -> None:
         source = self._source

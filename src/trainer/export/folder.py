@@ -18,6 +18,7 @@ class ModelFolder:
 
     weights_file = WEIGHTS
     key_prefix = ""
+    holds_buffers = False
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
@@ -51,10 +52,6 @@ class ModelFolder:
         """By their keys in that file."""
         weights = model.named_parameters()
         return {self.key_prefix + name: each for name, each in weights if each.requires_grad}
-
-    def changed_by_a_pass(self, model: "PreTrainedModel") -> list["Tensor"]:
-        """What is saved and may change without the optimizer, such as running statistics."""
-        return []
 
     def _save_description(self, folder: Path, model: "PreTrainedModel") -> None:
         self._save_config(folder, model)

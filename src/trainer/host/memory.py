@@ -14,7 +14,7 @@ from trainer.host.units import format_bytes
 from trainer.settings.errors import MemoryShortError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_CEILINGS = 0.005, 0.5
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_CEILINGS = 0.005, 0.1
 # A save must still fit, and so must what is allocated between two looks.
 _LEAST_ROOM = 24 << 20
 _PROCESS = psutil.Process()

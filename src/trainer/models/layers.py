@@ -32,12 +32,21 @@ def recomputing(layer: nn.Module) -> Callable[..., Any]:
     return run
 
 
+def remember_buffers(module: nn.Module) -> Callable[[], None]:
+    """Returns what puts them back. A forward pass can change them, as with running statistics."""
+    before = {name: buffer.clone() for name, buffer in module.named_buffers()}
+
+    def restore() -> None:
+        for name, value in before.items():
+            module.get_buffer(name).data.copy_(value)
+
+    return restore
+
+
 @contextmanager
 def _keeping_buffers(layer: nn.Module) -> Iterator[None]:
-    """Or running statistics would count the batch twice."""
-    before = {name: buffer.clone() for name, buffer in layer.named_buffers()}
+    restore = remember_buffers(layer)
     try:
         yield
     finally:
-        for name, value in before.items():
-            layer.get_buffer(name).data.copy_(value)
+        restore()
