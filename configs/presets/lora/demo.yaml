@@ -1,4 +1,4 @@
-# About a minute on a CPU: a small chat model learns a lighthouse keeper's way of answering.
+# Half a minute on a CPU: a small chat model learns a lighthouse keeper's way of answering.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: builtin:lighthouse
 val_fraction: 0.125

@@ -20,7 +20,7 @@ from trainer.settings.errors import ChangedDataError, InputError
 _USUAL_VAL_SHARE = 0.05
 # Text that is appended can merge with the last tokens before it.
 _UNSETTLED_TOKENS = 32
-_OTHER_VALIDATION = "The validation data has other content than this run began with, and keeps."
+_OTHER_VALIDATION = "The validation data has other content than this run began with."
 
 log = logging.getLogger(__name__)
 
