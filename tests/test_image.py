@@ -114,7 +114,7 @@ def test_locked_down_it_trains_a_module_from_a_mounted_file(engine, text, record
 def test_the_demo_needs_no_mounts_and_follows_the_containers_limits(engine):
     options = ["--cpus", "1", "--memory", "1g"]
     output = engine.run(options, "gpt", "--preset", "demo", "--max-steps", 30)
-    for expected in ("1 thread, 1.0 GiB", "goes with the container", "A sample"):
+    for expected in ("1 thread", "of 1.0 GiB", "goes with the container", "A sample"):
         assert expected in output
 
 
