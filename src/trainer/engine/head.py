@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from trainer.models.frozen import FrozenLinear
-from trainer.models.matrices import Matrix, add_product
+from trainer.models.matrices import Matrix
 
 LOGITS_PER_CHUNK = 1 << 24
 
@@ -100,7 +100,7 @@ class _ChunkedLoss(_Loss):
                 gradient = gradient.to(dtype)
                 hidden_gradient[chunk] = gradient @ matrix
             if weight_gradient is not None:
-                add_product(weight_gradient, gradient.T, inputs)
+                _add_product(weight_gradient, gradient.T, inputs)
         ctx.gradients = hidden_gradient, weight_gradient
         return total
 
@@ -135,6 +135,15 @@ class _TiledLoss(_Loss):
                 target_slope = slope[here, columns, None] if isinstance(slope, Tensor) else slope
                 target_rows[here] = tile[columns].float() * target_slope
                 weights = weights.mul_(slope) if is_varied or slope != 1 else weights
-                add_product(expected_rows.mul_(fading), weights.to(dtype), tile)
+                _add_product(expected_rows.mul_(fading), weights.to(dtype), tile)
         ctx.gradients = expected_rows.div_(sums).sub_(target_rows).to(hidden.dtype), None
         return (sums.log() + largest - chosen).sum()
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    # In slices, since the product and its widened copy would each be as large as the total.
+    for part, rows in zip(total.chunk(8), left.chunk(8), strict=True):
+        part.add_(rows @ right)

@@ -122,12 +122,3 @@ class StreamedMatrix(Matrix):
 
     def _tile(self, rows: slice, dtype: torch.dtype, purpose: str) -> Tensor:
         return self._reader.tile(_Request(self, rows.start, purpose), dtype)
-
-
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-        return
-    # In slices, since the product and its widened copy would each be as large as the total.
-    for part, rows in zip(total.chunk(8), left.chunk(8), strict=True):
-        part.add_(rows @ right)
