@@ -39,6 +39,9 @@ COPY entrypoints/cpu-lowmem.sh /opt/trainer/bin/trainer
 # Compiled here because the root may be read-only, and opened up because the user may be anyone.
 RUN python3 -m compileall -q --invalidation-mode checked-hash /opt/trainer/src \
     && chmod -R a+rX /opt/trainer && chmod a+x /opt/trainer/bin/trainer
+# podman reuses a cached LABEL or ENV although its argument has changed, unless a layer has too.
+ARG COMMIT=unknown
+RUN echo "${COMMIT}" > /opt/trainer/COMMIT && chmod a+r /opt/trainer/COMMIT
 
 
 FROM python
