@@ -17,7 +17,7 @@ from trainer.engine.head import Head
 from trainer.models import packing
 from trainer.runs.display import Advance
 
-_TRIAL_ROWS = (7, 5)
+TRIAL_ROWS = (7, 5)
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Scorer:
     @torch.no_grad()
     def _try_shortcuts(self, longest_row: int) -> None:
         model = self._model.eval()
-        lengths = tuple(min(length, longest_row) for length in _TRIAL_ROWS)
+        lengths = tuple(min(length, longest_row) for length in TRIAL_ROWS)
         inputs = self._tensor(
             np.arange(sum(lengths))[None] % model.config.get_text_config().vocab_size
         )

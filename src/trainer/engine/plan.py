@@ -6,11 +6,13 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from trainer.host import devices, memory
 from trainer.host.units import format_bytes, format_limit
 from trainer.models.footprint import Footprint, RowSizes
+from trainer.settings.declare import flag
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
@@ -58,7 +60,7 @@ class Planner:
 
     def choose(self, before: Mapping[str, Any]) -> Plan:
         """`before` holds the settings of the run that goes on, whose plan stays if it fits."""
-        plans = self._fastest_first()
+        plans = self._fastest_first
         # Only the size of a pass changes rounding, so it must not hang on a reading of memory.
         usual = (each for each in plans if _BASE_BYTES + self._own_bytes(each) <= self.allowed)
         wanted = self._as_before(before) if before else next(usual, plans[0])
@@ -75,10 +77,10 @@ class Planner:
         raise self._refusal(needed)
 
     def least(self) -> Plan:
-        return min(self._fastest_first(), key=self.peak_bytes)
+        return min(self._fastest_first, key=self.peak_bytes)
 
     def fastest(self) -> Plan:
-        return self._fastest_first()[0]
+        return self._fastest_first[0]
 
     def peak_bytes(self, plan: Plan) -> int:
         return self._base + self._own_bytes(plan)
@@ -101,6 +103,7 @@ class Planner:
             + footprint.activation_bytes(tokens, plan.recomputed_layers)
         )
 
+    @cached_property
     def _fastest_first(self) -> list[Plan]:
         choices = itertools.product(self._weights(), self._pass_sizes(), self._recomputed())
         return sorted(itertools.starmap(Plan, choices), key=self._cost)
@@ -171,7 +174,7 @@ class Planner:
             f"Raise --memory-limit to {enough}"
             if settings.memory_limit == self.allowed
             else "Give it more",
-            *(f"leave --{name.replace('_', '-')} to the program" for name in asked),
+            *(f"leave {flag(name)} to the program" for name in asked),
             "or choose a smaller model or --seq-len.",
         ]
         remedy = ", ".join(remedies)

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from trainer.data.batch import Batch
-from trainer.engine.loss import Scorer, Shortcuts
+from trainer.engine.loss import TRIAL_ROWS, Scorer, Shortcuts
 from trainer.host.faults import explain_fault
 from trainer.models import frozen, shrink
 from trainer.models.lora import Lora, attach, find_targets
@@ -24,7 +24,6 @@ from trainer.models.source import ModelSource
 from trainer.settings.errors import InputError, first_line
 from trainer.settings.values import ALL_LINEAR
 
-_ROWS = (7, 5)
 _TOLERANCE = 1e-4
 _MOST_PARAMETERS = 40_000_000
 _MOST_SHARE_OUTSIDE_MATRICES = 0.1
@@ -79,7 +78,7 @@ def _compare(source: ModelSource, longest_row: int) -> Verdict:
         for model in (own, ours):
             attach(model, find_targets(model, ALL_LINEAR), Lora(rank=2, alpha=1), seed=0)
             _randomise(model)
-        batch = trial_batch([min(length, longest_row) for length in _ROWS], config)
+        batch = trial_batch([min(length, longest_row) for length in TRIAL_ROWS], config)
         scorer = Scorer(ours, torch.float32, longest_row)
         found = _with_gradient(scorer.summed_loss(batch), ours)
     rows = torch.from_numpy(batch.inputs).split(batch.row_lengths, dim=1)
