@@ -3,7 +3,7 @@
 Useful work is 4 x matrix parameters x tokens, so recomputing counts as waste. Shared cores change
 their speed by the minute, so the container is paused now and then to measure the float32 matrix
 rate, and those pauses are not counted. With no --records, each row is full and trained throughout.
-Other flags go to `trainer lora`.
+With --merge it then merges the adapter under the same limit. Other flags go to `trainer lora`.
 """
 
 import argparse
@@ -62,7 +62,8 @@ def forget_cached(model: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def main(model: Path, memory: str, records: Path | None, flags: list[str], work: Path) -> None:
+def main(arguments: argparse.Namespace, flags: list[str], work: Path) -> None:
+    model, memory, records = arguments.model, arguments.memory, arguments.records
     rows, out = work / f"rows{records.suffix if records else '.jsonl'}", work / "out"
     if records:
         shutil.copy(records, rows)
@@ -105,6 +106,19 @@ def main(model: Path, memory: str, records: Path | None, flags: list[str], work:
             f"useful work {useful / 1e9:.0f} GFLOP/s: {useful / rate:.0%} of the matrix rate, "
             f"{rate / 1e9:.0f} (from {min(probe.rates) / 1e9:.0f} to {max(probe.rates) / 1e9:.0f})"
         )
+    for kind in arguments.merge:
+        forget_cached(model)
+        wanted = "--format=hf" if kind == "hf" else f"--quantize={kind}"
+        ran = measure(
+            engine, "run", *options, "trainer:cpu-lowmem", "export", "/output", "--merge", wanted,
+            f"--out=/output/merged/{kind}", "--json",
+        )  # fmt: skip
+        facts = json.loads(ran.output)
+        print(
+            f"merged as {kind}: {facts['bytes'] / 1e9:.1f} GB in {ran.seconds:.0f} s, "
+            f"peak {facts['peak_memory_bytes'] / 2**20:,.0f} MiB"
+        )
+        shutil.rmtree(out / "merged")
 
 
 if __name__ == "__main__":
@@ -114,8 +128,9 @@ if __name__ == "__main__":
     )
     parser.add_argument("--memory", default="2g")
     parser.add_argument("--records", type=Path)
+    parser.add_argument("--merge", nargs="*", default=[], metavar="hf|QUANTIZE")
     arguments, flags = parser.parse_known_args()
     if not any((arguments.model / name).exists() for name in (INDEX, "model.safetensors")):
         write_8b_shape(arguments.model)
     with tempfile.TemporaryDirectory() as work:
-        main(arguments.model, arguments.memory, arguments.records, flags, Path(work))
+        main(arguments, flags, Path(work))

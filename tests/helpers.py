@@ -88,11 +88,17 @@ def contents(folder):
     }
 
 
-def outcome(run):
+def model_of(run):
+    """Without the card, which names the command."""
+    return {name: each for name, each in contents(run / "model").items() if name != "README.md"}
+
+
+def outcome(run, same_command=True):
     """All that must be the same for a run that was interrupted and one that was not."""
     assert manifest(run)["status"] == "finished"
     metrics = [line | {"tokens_per_second": None} for line in lines(run / "metrics.jsonl")]
-    return contents(run / "model"), contents(run / "best"), metrics
+    model = contents(run / "model") if same_command else model_of(run)
+    return model, contents(run / "best"), metrics
 
 
 def checkpoint_steps(run):

@@ -14,6 +14,7 @@ from helpers import (
     flags,
     lines,
     manifest,
+    model_of,
     outcome,
     prose,
     public,
@@ -109,7 +110,7 @@ def test_each_segment_has_its_epochs_its_rate_and_its_model(continual, trainer, 
     AutoModelForCausalLM.from_pretrained(out / "segments/2")
     AutoTokenizer.from_pretrained(out / "segments/2")
     last = contents(out / f"segments/{count}")
-    assert contents(out / "model").items() < last.items()
+    assert model_of(out).items() < last.items()
     best = min(metrics[2::3], key=lambda line: line["probe_loss"])
     assert manifest(out)["result"]["best_step"] == best["step"]
     scored = continual("--eval-only", "--json").json
@@ -316,7 +317,7 @@ def test_a_pickle_cache_gives_the_result_of_the_same_tokens_in_a_bin(
     def train(kind):
         data = {"data": tmp_path / f"train.{kind}", "val_data": tmp_path / f"val.{kind}"}
         continual(**data, tokenizer=chat_model / "tokenizer.json", out=out / kind)
-        return outcome(out / kind), manifest(out / kind)["inputs"]
+        return outcome(out / kind, same_command=False), manifest(out / kind)["inputs"]
 
     for seed in (0, 1):  # the second time, both have grown
         write("train", ids(3000, seed))

@@ -9,7 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint_steps, contents, flip_a_byte, lines, manifest, outcome, prose
+from helpers import (
+    checkpoint_steps,
+    contents,
+    flip_a_byte,
+    lines,
+    manifest,
+    model_of,
+    outcome,
+    prose,
+)
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -63,7 +72,12 @@ def test_the_run_folder_holds_what_the_contract_says(gpt, data, out):
     assert [line["tokens"] for line in metrics] == [64 * line["step"] for line in metrics]
     assert [event["event"] for event in lines(out / "events.jsonl")] == ["start", "finish"]
     assert checkpoint_steps(out) == [8, 12]
-    assert {path.suffix for path in out.rglob("[!.]*.*")} == {".json", ".jsonl", ".safetensors"}
+    assert {path.suffix for path in out.rglob("[!.]*.*")} == {
+        ".json",
+        ".jsonl",
+        ".md",
+        ".safetensors",
+    }
     assert {path.stat().st_mode for path in out.glob("model/*")} == {
         (out / "run.json").stat().st_mode
     }
@@ -97,7 +111,7 @@ def test_free_settings_and_recomputing_leave_the_weights_but_seed_and_dropout_do
 ):
     def weights(**changes):
         gpt(overwrite=True, **{"dropout": 0.2, **recipe, **changes})
-        return contents(out / "model")
+        return model_of(out)
 
     straight = weights()
     assert weights(log_interval=7, eval_interval=3, eval_iters=1, save_interval=5) == straight
@@ -138,14 +152,14 @@ def test_divergence_is_a_failure_and_leaves_no_model(gpt, out, rate, steps):
 def test_raw_text_is_prepared_once_and_again_only_if_the_cache_is_damaged(gpt, text, out, tmp_path):
     gpt(out=tmp_path / "prepared")
     gpt(data=text, tokenizer="char")
-    assert outcome(out) == outcome(tmp_path / "prepared")
+    assert outcome(out, False) == outcome(tmp_path / "prepared", False)
     (cached,) = Path(os.environ["XDG_CACHE_HOME"]).rglob("train.bin")
     written = cached.stat().st_mtime_ns
     gpt(data=text, tokenizer="char", overwrite=True)
     assert cached.stat().st_mtime_ns == written
     flip_a_byte(cached)
     assert "Preparing again" in gpt(data=text, tokenizer="char", overwrite=True).err
-    assert outcome(out) == outcome(tmp_path / "prepared")
+    assert outcome(out, False) == outcome(tmp_path / "prepared", False)
 
 
 def test_with_no_cache_the_run_folder_serves_and_bad_input_leaves_no_trace(

@@ -6,7 +6,16 @@ import random
 import shutil
 
 import pytest
-from helpers import checkpoint_steps, contents, flip_a_byte, lines, manifest, outcome, prose
+from helpers import (
+    checkpoint_steps,
+    contents,
+    flip_a_byte,
+    lines,
+    manifest,
+    model_of,
+    outcome,
+    prose,
+)
 
 from trainer.engine import arithmetic, learner
 from trainer.runs.lock import RunLock
@@ -209,7 +218,7 @@ def test_resume_path_goes_on_exactly_with_the_shape_from_the_path(gpt, out, tmp_
     gpt(out=parent, max_steps=8, **STEADY)
     for _ in range(2):
         gpt(resume=parent / "checkpoints/step-00000004", keep_checkpoints=1, **STEADY, **NO_SHAPE)
-        assert contents(out / "model") == contents(tmp_path / "straight/model")
+        assert model_of(out) == model_of(tmp_path / "straight")
     assert lines(out / "metrics.jsonl")[0]["step"] == (1 if inside else 5)
     assert [origin["step"] for origin in manifest(out)["origins"]] == [4]
 

@@ -147,7 +147,7 @@ def test_where_the_weights_lie_and_what_is_recomputed_change_no_bit(
     settings = {"pipeline": "lora", "model": base, "dtype": dtype, "lora_dropout": 0.1, "epochs": 1}
     tune(**settings, weights="resident", out=tmp_path / "resident")
     tune(**settings, weights="streamed", gradient_checkpointing=True)
-    assert outcome(out) == outcome(tmp_path / "resident")
+    assert outcome(out, False) == outcome(tmp_path / "resident", False)
     result = manifest(out)["result"]
     assert result["val_loss"] < result["initial_val_loss"]
 
@@ -159,7 +159,7 @@ def test_keys_without_the_models_prefix_are_found(tune, out, tmp_path):
     bare = {key.removeprefix("transformer."): each for key, each in tensors.items()}
     save_file(bare | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, base / "model.safetensors")
     tune(pipeline="lora", model=base, max_steps=1)
-    assert outcome(out) == outcome(tmp_path / "usual")
+    assert outcome(out, False) == outcome(tmp_path / "usual", False)
 
 
 def test_a_mixture_of_experts_is_refused_by_name_and_trains_resident(tune, out, tmp_path):

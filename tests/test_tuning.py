@@ -15,6 +15,7 @@ from helpers import (
     contents,
     lines,
     manifest,
+    model_of,
     outcome,
     questions,
     turns,
@@ -206,7 +207,7 @@ def test_the_result_keeps_its_template_and_generation_settings_and_gains_a_pad(t
 def test_model_and_records_are_compared_by_content(tune, chat_model, records, tmp_path, out):
     tune(out=tmp_path / "elsewhere", model=shutil.copytree(chat_model, tmp_path / "copy"))
     tune()
-    assert contents(out / "model") == contents(tmp_path / "elsewhere/model")
+    assert model_of(out) == model_of(tmp_path / "elsewhere")
     assert "finished already" in tune(model=tmp_path / "copy").err
     assert "the model has other content" in tune(model=tmp_path / "elsewhere", status=2).err
     assert "epochs: 2 there, 3 now" in tune(epochs=3, status=2).err

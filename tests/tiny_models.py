@@ -74,3 +74,27 @@ def save_chat_model(folder, family="llama", template=TEMPLATE, dtype=torch.float
     tiny_model(family, **changes).to(dtype).save_pretrained(folder)
     chat_tokenizer(template).save_pretrained(folder)
     return folder
+
+
+def saved_model(folder, family, tokenizer=None, **changes):
+    model = tiny_model(family, **changes).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim == 1:  # ones and zeros would hide a norm or a bias in the wrong place
+                weight.add_(0.3 * torch.randn_like(weight))
+    model.save_pretrained(folder)
+    (tokenizer or chat_tokenizer()).save_pretrained(folder)
+    return model
+
+
+def saved_adapter(folder, base, targets="all-linear", **changes):
+    import peft
+
+    config = peft.LoraConfig(r=4, lora_alpha=11, target_modules=targets, **changes)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if "lora_" in name:
+                weight.normal_(0, 0.1)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model.eval()

@@ -18,6 +18,7 @@ from trainer.cli.inspection import describe
 from trainer.cli.options import SettingsCommand
 from trainer.host.libraries import give_way, set_up_libraries
 from trainer.host.signals import StopRequest
+from trainer.host.units import format_bytes
 from trainer.settings import files
 from trainer.settings.continual import ContinualSettings
 from trainer.settings.declare import Settings
@@ -26,7 +27,7 @@ from trainer.settings.gpt import GptSettings
 from trainer.settings.layers import Resolved, resolve, unknown_variables
 from trainer.settings.lora import LoraSettings
 from trainer.settings.records import InspectSettings, InstructSettings, SftSettings
-from trainer.settings.tools import EvalSettings, PrepareSettings, SampleSettings
+from trainer.settings.tools import EvalSettings, ExportSettings, PrepareSettings, SampleSettings
 from trainer.settings.training import TrainSettings
 
 S = TypeVar("S", bound=Settings)
@@ -129,6 +130,14 @@ class Commands:
                 run,
                 help="Score a model: loss, perplexity and bits per byte.",
             ),
+            SettingsCommand(
+                "export",
+                ExportSettings,
+                self._export,
+                run,
+                help="Write a run or a model for llama.cpp and Ollama, or merge an adapter.\n\n"
+                "\b\nExample: trainer export runs/chats --merge --quantize q4_0 --out chats.gguf",
+            ),
             click.Command(
                 "presets",
                 callback=_list_presets,
@@ -218,6 +227,15 @@ class Commands:
         from trainer.pipelines.evaluate import evaluate
 
         _report(evaluate(run, resolved, self._output.display), resolved.settings.json)
+
+    def _export(self, run: str, flags: Mapping[str, str]) -> None:
+        settings = self._resolve("export", ExportSettings, flags).settings
+        from trainer.pipelines.export import export
+
+        facts = export(run, settings, self._stop, self._output.display)
+        size = format_bytes(facts["bytes"])
+        said = f"Wrote {facts['out']}: the {facts['kind']}, {facts['quantize']}, {size}."
+        write_result(json.dumps(facts) if settings.json else said)
 
 
 def _typed_prompts(first: str) -> Iterator[str]:

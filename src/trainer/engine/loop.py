@@ -54,7 +54,7 @@ class Loop:
             traceback.clear_frames(reason.__traceback__)  # they hold the step's activations
             self._recorder.save(progress, self._learner.save_state)
             raise
-        self._recorder.finish(progress, self._learner.save_model)
+        self._recorder.finish(progress, self._learner.save_model, self._settings.declarations())
 
     def _step(self, before: Progress, *, is_first: bool) -> Progress:
         started = time.perf_counter()

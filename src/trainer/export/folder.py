@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.data.tokenizer import Tokenizer
+from trainer.models.source import GENERATION_CONFIG
 from trainer.runs.checkpoints import WEIGHTS
 
 if TYPE_CHECKING:
@@ -61,4 +62,4 @@ class ModelFolder:
     def _save_config(self, folder: Path, model: "PreTrainedModel") -> None:
         model.config.architectures = [type(model).__name__]
         model.config.save_pretrained(folder)
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG)

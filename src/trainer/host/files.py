@@ -108,7 +108,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            log.info("Waiting for another process that is preparing %s.", folder)
+            log.info("Waiting for another process that is writing to %s.", folder)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError:
             pass  # no locks on this volume: the checksums still catch a collision
@@ -120,6 +120,11 @@ def sole_writer(folder: Path) -> Iterator[None]:
         raise
     finally:
         os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    """Where a file is written until it is whole."""
+    return _hidden(path, _PARTIAL)
 
 
 def _hidden(path: Path, suffix: str) -> Path:

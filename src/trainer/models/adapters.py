@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from trainer.models.frozen import is_linear
-from trainer.models.lora import Lora, attach
+from trainer.models.lora import Lora, attach, linear_shape
 from trainer.models.source import ModelSource
 from trainer.models.stored import StoredTensor, stored_tensors
 from trainer.runs.folder import ADAPTER_CONFIG
@@ -61,21 +61,32 @@ class SavedAdapter:
     def targets(self) -> list[str]:
         return sorted({name.rsplit(".", 2)[0] for name in self.tensors})
 
+    def factors(self, target: str) -> tuple[StoredTensor, StoredTensor]:
+        """A and B, whose product B A is the update before scaling."""
+        return self.tensors[f"{target}.lora_A.weight"], self.tensors[f"{target}.lora_B.weight"]
+
+    def require_fit(self, model: PreTrainedModel) -> None:
+        linear = {name: module for name, module in model.named_modules() if is_linear(module)}
+        rank = self.lora.rank
+        for target in self.targets:
+            if target not in linear:
+                raise InputError(f"{self.name} adapts {target}, which its base model lacks.")
+            outputs, inputs = linear_shape(linear[target])
+            for part, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                name = f"{target}.lora_{part}.weight"
+                if name not in self.tensors or self.tensors[name].shape != shape:
+                    raise InputError(f"{name} of {self.name} does not fit its base model.")
+
     @torch.no_grad()
     def apply_to(self, model: PreTrainedModel) -> None:
-        linear = {name for name, module in model.named_modules() if is_linear(module)}
-        if foreign := sorted(set(self.targets) - linear):
-            raise InputError(f"{self.name} adapts {foreign[0]}, which its base model lacks.")
+        self.require_fit(model)
         attach(model, self.targets, self.lora, seed=0)
-        for name, weight in model.named_parameters():
-            if weight.requires_grad:
-                if name not in self.tensors or self.tensors[name].shape != weight.shape:
-                    raise InputError(f"{name} of {self.name} does not fit its base model.")
-                weight.copy_(self.tensors[name].read())
+        for name, stored in self.tensors.items():
+            model.get_parameter(name).copy_(stored.read())
 
 
 def _not_plain(name: str, why: str) -> InputError:
     return InputError(
         f"{name} is not a plain LoRA adapter: {why}.",
-        "Merge it into its base with PEFT, and give the merged model.",
+        "PEFT can merge it into its base: give the merged model.",
     )

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from trainer.host.memory import cacheable_bytes
 from trainer.models import hub
 from trainer.models.matrices import HeldMatrix, Matrix, StreamedMatrix, TileReader
-from trainer.models.source import ModelSource
+from trainer.models.source import GENERATION_CONFIG, ModelSource
 from trainer.models.stored import StoredTensor, stored_tensors
 from trainer.settings.errors import InputError
 
@@ -115,7 +115,7 @@ def open_frozen(
 ) -> PreTrainedModel:
     """`weights` is resident or streamed, and `dtype` is what it will mostly compute in."""
     model = empty_model(source.config, source)
-    stored = _by_model_name(model, stored_tensors(source.weight_files()), source.name)
+    stored = all_by_model_name(model, stored_tensors(source.weight_files()), source.name)
     reader = TileReader(device) if weights == "streamed" else None
     files = {each.file for each in stored.values()}
     if reader and sum(file.path.stat().st_size for file in files) > cacheable_bytes():
@@ -131,7 +131,7 @@ def open_frozen(
         return matrices[each]
 
     fill(model, matrix_of, lambda name: stored[name].read() if name in stored else None, device)
-    if (source.path / "generation_config.json").is_file():
+    if (source.path / GENERATION_CONFIG).is_file():
         with hub.loading(f"the model {source.name}"):
             model.generation_config = GenerationConfig.from_pretrained(source.path)
     return model
@@ -177,10 +177,10 @@ def _compute_buffers(model: PreTrainedModel, device: str) -> None:
     model.initialize_weights()
 
 
-def _by_model_name(
-    model: PreTrainedModel, in_files: Mapping[str, StoredTensor], model_name: str
+def by_model_name(
+    model: PreTrainedModel, in_files: Mapping[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
-    """Files may hold older names, leave out a prefix, and hold only one of two tied weights."""
+    """Files may hold older names, and leave out a prefix."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -193,6 +193,14 @@ def _by_model_name(
         renamed = rename_source_key(key, renamings, [], model.base_model_prefix, wanted)[0]
         if (name := renamed if renamed in wanted else key) in wanted:
             found[name] = stored
+    return found
+
+
+def all_by_model_name(
+    model: PreTrainedModel, in_files: Mapping[str, StoredTensor], model_name: str
+) -> dict[str, StoredTensor]:
+    """With an entry for every weight, though files may hold only one of two that are tied."""
+    found = by_model_name(model, in_files)
     tied = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
         tied[weight].append(name)

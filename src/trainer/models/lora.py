@@ -36,8 +36,8 @@ class LoraLinear(nn.Module):
     def __init__(self, base: nn.Module, lora: Lora) -> None:
         super().__init__()
         self.base_layer = base
-        self.is_transposed = isinstance(base, Conv1D) or getattr(base, "is_transposed", False)
-        outputs, inputs = self.weight.shape[:: -1 if self.is_transposed else 1]
+        self.is_transposed = is_transposed(base)
+        outputs, inputs = linear_shape(base)
         self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=self.weight.device)
         self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=self.weight.device)
         self._lora = lora
@@ -58,6 +58,17 @@ class LoraLinear(nn.Module):
         update, base = self.lora_B(narrow * self._lora.scale), self.base_layer
         outputs = base(flat, update) if isinstance(base, FrozenLinear) else base(flat) + update
         return cast(Tensor, outputs).view(*inputs.shape[:-1], -1)
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's kind of linear layer has a row for each input."""
+    return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int]:
+    """Outputs and inputs."""
+    rows, columns = cast(Tensor, module.weight).shape
+    return (columns, rows) if is_transposed(module) else (rows, columns)
 
 
 def find_targets(model: PreTrainedModel, target_modules: str) -> list[str]:

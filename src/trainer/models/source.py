@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
 _USUAL_CONTEXT = 2048
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,8 @@ class ModelSource:
         if self.is_adapter:
             raise InputError(
                 f"{self.name} is a LoRA adapter, not a whole model.",
-                "Give its base model. To train the adapter further: trainer lora --resume RUN",
+                "Make it one: trainer export RUN --format hf --merge --out FOLDER\n"
+                "Or train the adapter further: trainer lora --resume RUN",
             )
         if self.is_custom:
             raise InputError(
@@ -64,6 +66,16 @@ class ModelSource:
                 f"It was trained with {self.custom_config.get('factory')!r}.",
             )
         return self._read("config.json")
+
+    @cached_property
+    def raw_generation_config(self) -> dict[str, Any]:
+        return self._read(GENERATION_CONFIG) if (self.path / GENERATION_CONFIG).is_file() else {}
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Of the tokens at which it stops writing."""
+        ends = self.raw_generation_config.get("eos_token_id", self.raw_config.get("eos_token_id"))
+        return [each for each in (ends if isinstance(ends, list) else [ends]) if type(each) is int]
 
     @property
     def is_custom(self) -> bool:

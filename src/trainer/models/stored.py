@@ -58,13 +58,13 @@ class WeightFile:
         header = bytearray(int.from_bytes(length, "little"))
         self.read(8, memoryview(header))
         start = 8 + len(header)
-        return {
-            name: StoredTensor(
-                self, name, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"]
-            )
-            for name, entry in json.loads(header).items()
-            if name != "__metadata__"
-        }
+        found = {}
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                first, end = entry["data_offsets"]
+                shape, kind = tuple(entry["shape"]), entry["dtype"]
+                found[name] = StoredTensor(self, name, start + first, end - first, shape, kind)
+        return found
 
     def read(self, offset: int, into: memoryview) -> None:
         with self._seeking:
@@ -103,6 +103,7 @@ class StoredTensor:
     file: WeightFile
     name: str
     offset: int
+    size: int  # in bytes
     shape: tuple[int, ...]
     type_name: str
 

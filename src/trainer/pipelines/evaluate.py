@@ -82,7 +82,7 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
 
         from trainer.engine.loss import Scorer
 
-        model, shortcuts = saved.load(scored.seq_len, cache, display)
+        model, shortcuts = saved.load(settings, scored.seq_len, cache, display)
         longest_row = scored.seq_len if scored.is_packed else None
         scorer = Scorer(model, torch.float32, longest_row, shortcuts)
         with display.working("Evaluating", scored.tokens) as advance:

@@ -1,4 +1,4 @@
-"""What `trainer sample` and `trainer eval` share: a model with its tokenizer."""
+"""What `trainer sample`, `eval` and `export` share: a model with its tokenizer."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from trainer.models.source import find_base, find_model, require_own_base
 from trainer.pipelines.base_model import with_factory
 from trainer.runs.display import Display
 from trainer.settings.errors import InputError
-from trainer.settings.tools import InferenceSettings
+from trainer.settings.tools import InferenceSettings, SavedModelSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -20,16 +20,16 @@ if TYPE_CHECKING:
 
 
 class SavedModel:
-    def __init__(self, name: str, settings: InferenceSettings) -> None:
+    def __init__(self, name: str, settings: SavedModelSettings) -> None:
         self._settings = settings
         self._found = found = find_model(
             name, settings.revision, trust_remote_code=settings.trust_remote_code
         )
         self.name, self.run = found.name, found.manifest
-        self._adapter = found if found.is_adapter else None
-        if settings.base_model and not self._adapter:
+        self.adapter = found if found.is_adapter else None
+        if settings.base_model and not self.adapter:
             raise InputError(f"--base-model is for an adapter, and {name} is a whole model.")
-        base = find_base(found, settings.base_model, None) if self._adapter else found
+        base = find_base(found, settings.base_model, None) if self.adapter else found
         self.source = with_factory(base, settings, None)
         # Such a model was last trained with neither a start token nor a chat template.
         self.is_of_plain_text = self.run is not None and self.run.pipeline in ("gpt", "continual")
@@ -41,7 +41,7 @@ class SavedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         own = Tokenizer.of_model(self._found)
-        own = own or (Tokenizer.of_model(self.source) if self._adapter else None)
+        own = own or (Tokenizer.of_model(self.source) if self.adapter else None)
         if own or not self._settings.tokenizer:
             return own
         named = fixed_tokenizer(self._settings.tokenizer)
@@ -67,15 +67,15 @@ class SavedModel:
         return self.tokenizer
 
     def load(
-        self, longest_row: int, cache: Path, display: Display
+        self, settings: InferenceSettings, longest_row: int, cache: Path, display: Display
     ) -> tuple["PreTrainedModel", "Shortcuts | None"]:
         import torch
 
         from trainer.engine.opening import open_model
         from trainer.host.devices import choose_device
 
-        if self._adapter:
-            require_own_base(self._adapter, self.source, cache, display)
-        torch.set_num_threads(self._settings.threads or usable_cores())
-        device = choose_device(self._settings.device)
-        return open_model(self.source, self._adapter, self._settings, device, longest_row)
+        if self.adapter:
+            require_own_base(self.adapter, self.source, cache, display)
+        torch.set_num_threads(settings.threads or usable_cores())
+        device = choose_device(settings.device)
+        return open_model(self.source, self.adapter, settings, device, longest_row)

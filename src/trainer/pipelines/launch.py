@@ -69,8 +69,15 @@ def _attempt(
         task = pipeline(resolved, context)
         fixed = {name: each for name, each in task.inputs.items() if name not in task.grown_inputs}
         start = restart.decide(task.settings, fixed, task.steps)
+        export = None
+        if settings.export != "none":
+            from trainer.pipelines.final_export import plan_export
+
+            export = plan_export(resolved.command, task)
         if start.is_finished and not is_dry:
             log.info("This run has finished already: its model is in %s.", folder.model)
+            if export:
+                export.write(folder, stop, display)
             return resolved
         _check_start(start, task, folder)
         arithmetic, plan = choose_arithmetic(resolved, task, device, before)
@@ -83,6 +90,8 @@ def _attempt(
 
             session = Session(resolved.command, task, arithmetic, folder, stop, display)
             session.train(start, restart.found)
+            if export:
+                export.write(folder, stop, display)
         return dataclasses.replace(resolved, settings=task.settings)
 
 

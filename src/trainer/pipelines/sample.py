@@ -34,7 +34,7 @@ def sample(
             )
         if answers and not (settings.prompt or settings.chat):
             raise InputError(f"{name} answers prompts.", "Pass --prompt TEXT, or --chat.")
-        model, _ = saved.load(USUAL_SEQ_LEN, cache, display)
+        model, _ = saved.load(settings, USUAL_SEQ_LEN, cache, display)
         from trainer.engine.sampling import Writer
         from trainer.models.generate import Sampling
 

@@ -1,12 +1,14 @@
 """The layout of a run folder, and the changes made to it as a whole."""
 
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.host import files
 from trainer.runs import kept
+from trainer.runs.card import CARD
 from trainer.runs.checkpoints import MARKER, Checkpoint, Checkpoints, verify
 from trainer.runs.journal import Journal, timestamp
 from trainer.runs.lock import RunLock
@@ -81,14 +83,18 @@ class RunFolder:
         for folder in (self.model, self.best):
             files.recover_folder(folder)
 
-    def weights_sha256(self, written: list[str]) -> str:
-        names = [name for name in written if name.endswith(".safetensors")]
-        shards = [files.sha256_file(self.model / name) for name in names]
-        return shards[0] if len(shards) == 1 else files.sha256_json(shards)
-
     def remove_model(self, manifest: Manifest | None) -> None:
-        result = manifest.result if manifest else None
-        kept.remove_written(self.path, self.model, (result or {}).get("files"))
+        """And its exports, which would otherwise pass for those of the next weights."""
+        result = (manifest.result if manifest else None) or {}
+        for name in result.get("exports", {}).values():
+            path = self.path / Path(name).name
+            if path.suffix == ".gguf":
+                path.unlink(missing_ok=True)
+                files.partial_path(path).unlink(missing_ok=True)
+        card, written = self.model / CARD, [*result.get("files", ())]
+        if card.is_file() and files.sha256_file(card) == result.get("card_sha256"):
+            written.append(CARD)  # one that was edited is the user's
+        kept.remove_written(self.path, self.model, written)
 
     def clear(self, manifest: Manifest | None) -> None:
         """Delete what a run wrote. The manifest goes last, so a retry still knows the folder."""
@@ -98,6 +104,29 @@ class RunFolder:
         self.checkpoints.clear()
         for path in (self.metrics.path, self.events.path, self.path / MANIFEST):
             path.unlink(missing_ok=True)
+
+
+def weights_sha256(model: Path, written: list[str]) -> str:
+    shards = [files.sha256_file(model / name) for name in written if name.endswith(".safetensors")]
+    return shards[0] if len(shards) == 1 else files.sha256_json(shards)
+
+
+def run_that_owns(path: Path) -> Path | None:
+    """The run, if the path lies in a folder that a run replaces or prunes."""
+    place = path.resolve()
+    for part in (place, *place.parents):
+        run = RunFolder(part.parent)
+        own = (run.model, run.best, run.checkpoints.folder, run.segments.folder)
+        if part in own and (run.path / MANIFEST).exists():
+            return run.path
+    return None
+
+
+def export_name(source: Path, quantize: str, *, is_adapter: bool) -> str:
+    """After the run or the model. In an image every run is in /output, which says nothing."""
+    name = (run_that_owns(source) or source.resolve()).name
+    name = "model" if name in ("output", "") else os.fsencode(name)[:200].decode(errors="ignore")
+    return f"{name}{'-lora' * is_adapter}-{quantize}.gguf"
 
 
 def holds_model(path: Path) -> bool:

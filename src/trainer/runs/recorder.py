@@ -12,10 +12,12 @@ from typing import Any
 from trainer.host import files
 from trainer.host.memory import peak_memory
 from trainer.runs import kept
+from trainer.runs.card import CARD, model_card
 from trainer.runs.checkpoints import Progress
-from trainer.runs.folder import BEST_RECORD, RunFolder
+from trainer.runs.folder import BEST_RECORD, RunFolder, weights_sha256
 from trainer.runs.manifest import Manifest
 from trainer.runs.restart import Start
+from trainer.settings.declare import Declaration
 
 _SECONDS_BETWEEN_MANIFESTS = 1.0
 
@@ -126,26 +128,31 @@ class Recorder:
         self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
         self._saved = dataclasses.replace(progress)
 
-    def finish(self, progress: Progress, save_model: Write) -> None:
+    def finish(
+        self, progress: Progress, save_model: Write, declared: Mapping[str, Declaration]
+    ) -> None:
+        best = self._folder.best_record()
         with files.writing_folder(self._folder.model) as folder:
             save_model(folder)
             names = sorted(file.name for file in folder.iterdir())
-        best = self._folder.best_record()
-        self.manifest.result = {
-            "weights_sha256": self._folder.weights_sha256(names),
-            "val_loss": progress.val_loss,
-            "peak_memory_bytes": peak_memory(),
-            "loss": progress.loss,
-            "tokens": progress.tokens,
-            "initial_val_loss": progress.initial_val_loss,
-            "best_step": best.get("step"),
-            "best_val_loss": best.get("val_loss"),
-            "files": names,
-        }
-        if progress.probe_loss is not None:
-            probes = ("probe_loss", "initial_probe_loss")
-            self.manifest.result |= {name: getattr(progress, name) for name in probes}
-        self.manifest.status = "finished"
+            result = {
+                "weights_sha256": weights_sha256(folder, names),
+                "val_loss": progress.val_loss,
+                "peak_memory_bytes": peak_memory(),
+                "loss": progress.loss,
+                "tokens": progress.tokens,
+                "initial_val_loss": progress.initial_val_loss,
+                "best_step": best.get("step"),
+                "best_val_loss": best.get("val_loss"),
+                "files": names,
+            }
+            if progress.probe_loss is not None:
+                probes = ("probe_loss", "initial_probe_loss")
+                result |= {name: getattr(progress, name) for name in probes}
+            card = model_card(dataclasses.replace(self.manifest, result=result), declared)
+            (folder / CARD).write_text(card, encoding="utf-8", errors="replace")
+            result["card_sha256"] = files.sha256_file(folder / CARD)
+        self.manifest.status, self.manifest.result = "finished", result
         self._write_manifest()
         self._folder.record_event("finish", progress.step, "reached the last step")
 

@@ -71,6 +71,7 @@ class LoraSettings(AdapterSettings, WeightsSettings, TemplateSettings, TuneSetti
         "log_interval": 10,
         "eval_interval": 200,
         "save_interval": 50,
+        "export": "auto",
     }
 
     @property
@@ -81,6 +82,11 @@ class LoraSettings(AdapterSettings, WeightsSettings, TemplateSettings, TuneSetti
         super().check()
         if self.optimizer == "muon":
             raise InputError("Muon is for whole matrices.", "Pass --optimizer adamw or sgd.")
+        if self.quantize not in ("f16", "f32"):
+            raise InputError(
+                f"--quantize: an adapter is f16 or f32, not {self.quantize}.",
+                "After training: trainer export RUN --merge --quantize " + self.quantize,
+            )
         if self.all and (self.adapter or isinstance(self.resume, str)):
             raise InputError(
                 "--all trains each adapter, so it goes with neither a NAME nor --resume PATH."

@@ -9,7 +9,7 @@ from trainer.settings.errors import InputError
 from trainer.settings.lora import WeightsSettings
 from trainer.settings.records import HubSettings, RecordSettings
 from trainer.settings.text import TextSettings
-from trainer.settings.training import MemorySettings, volume
+from trainer.settings.training import QUANTIZE, MemorySettings, volume
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,52 @@ class PrepareSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferenceSettings(FactorySettings, WeightsSettings, MemorySettings, HubSettings):
+class SavedModelSettings(HubSettings):
+    GROUP = "Model"
+
+    base_model: str | None = setting(
+        None, v.PATH, Kind.FREE, "For an adapter: its base model, if that is not where it was."
+    )
+    tokenizer: str | None = setting(
+        None, v.TOKENIZER, Kind.FREE, "For a model that has no tokenizer: a hub name or a folder."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(SavedModelSettings):
+    GROUP = "Settings"
+
+    format: str = setting(
+        "gguf", v.choice("gguf", "hf"), Kind.FREE, "For llama.cpp and Ollama, or for transformers."
+    )
+    out: str = setting(
+        volume("/output", "."),
+        v.PATH,
+        Kind.FREE,
+        "The GGUF file, or a folder to put it in; for hf, the model's folder.",
+    )
+    quantize: str | None = setting(
+        None,
+        v.or_auto(QUANTIZE),
+        Kind.FREE,
+        "The type of the weights; by default f16, and for hf the type that they have.",
+    )
+    merge: bool = setting(False, v.SWITCH, Kind.FREE, "Fold an adapter into its base model.")
+    modelfile: bool = setting(False, v.SWITCH, Kind.FREE, "Write an Ollama Modelfile beside it.")
+    overwrite: bool = setting(False, v.SWITCH, Kind.FREE, "Replace an earlier export that differs.")
+    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+
+    def check(self) -> None:
+        if self.format == "hf" and (self.modelfile or self.quantize in ("q8_0", "q4_0")):
+            asked = "--modelfile" if self.modelfile else f"--quantize {self.quantize}"
+            raise InputError(f"{asked} goes with --format gguf.")
+        if self.format == "hf" and self.out == ".":
+            raise InputError("--format hf needs a folder of its own.", "Give --out FOLDER.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceSettings(FactorySettings, WeightsSettings, MemorySettings, SavedModelSettings):
     GROUP = "Computing"
 
     device: str = setting(
@@ -32,12 +77,6 @@ class InferenceSettings(FactorySettings, WeightsSettings, MemorySettings, HubSet
         v.or_auto(v.integer(1, 1024)),
         Kind.FREE,
         "CPU threads; by default the cores that the container may use.",
-    )
-    base_model: str | None = setting(
-        None, v.PATH, Kind.FREE, "For an adapter: its base model, if that is not where it was."
-    )
-    tokenizer: str | None = setting(
-        None, v.TOKENIZER, Kind.FREE, "For a model that has no tokenizer: a hub name or a folder."
     )
     config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
     json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")

@@ -12,6 +12,8 @@ from trainer.settings.declare import Derived, Kind, Settings, flag, setting
 from trainer.settings.errors import InputError
 from trainer.settings.files import hardware_profiles
 
+QUANTIZE = v.choice("f32", "f16", "bf16", "q8_0", "q4_0")
+
 
 def image_name() -> str | None:
     """Which of our images this is, if any."""
@@ -246,6 +248,13 @@ class ReportSettings(Settings):
     save_optimizer: bool = setting(
         True, v.SWITCH, Kind.FREE, "Accepted for old scripts: the optimizer is always saved."
     )
+    export: str = setting(
+        "none",
+        v.choice("auto", "gguf", "none"),
+        Kind.FREE,
+        "Also write the result for llama.cpp; auto does so where the model's family allows.",
+    )
+    quantize: str = setting("f16", QUANTIZE, Kind.FREE, "The type of the weights in that file.")
     sample_tokens: int = setting(
         0, v.integer(0), Kind.FREE, "Print a sample of this many tokens from the finished model."
     )

@@ -81,7 +81,7 @@ class ChatFormat:
         answer = self._after(prompt, [*before, message], record.tools)
         if answer is None:
             # Mistral's kind moves the system text as turns are added, but writes answers alike.
-            answer = self._after(self._plain_prompt, [_QUESTION, message], [])
+            answer = self._after(self.plain_prompt, [_QUESTION, message], [])
         if answer is None:
             raise BadRecordError(
                 "the chat template writes this answer after other text than the prompt that it "
@@ -131,7 +131,7 @@ class ChatFormat:
         return whole[len(prompt) :] if whole.startswith(prompt) else None
 
     @cached_property
-    def _plain_prompt(self) -> str:
+    def plain_prompt(self) -> str:
         return self.render([_QUESTION], [], for_answer=True)
 
     @cached_property

@@ -1,0 +1,83 @@
+"""Where an export goes. Its files appear together once all are whole, or not at all."""
+
+import filecmp
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainer.host import files
+from trainer.host.signals import StopRequest
+from trainer.host.units import format_bytes
+from trainer.runs.display import Display
+from trainer.settings.errors import InputError, TrainerError
+
+
+class Destination:
+    def __init__(
+        self, folder: Path, display: Display, check_stop: Callable[[], None], *, overwrite: bool
+    ) -> None:
+        self._folder = folder
+        self._display = display
+        self._check_stop = check_stop
+        self._overwrite = overwrite
+        self.paths: list[Path] = []
+
+    def begin(self, name: str) -> Path:
+        """The empty file to write. Files take their names in the order in which they were begun."""
+        path = self._folder / name
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} exists, and is not a file.", "Choose another --out.")
+        self.paths.append(path)
+        partial = files.partial_path(path)
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        return partial
+
+    def write(self, name: str, content: bytes) -> None:
+        self.begin(name).write_bytes(content)
+        self._require_no_loss(self._folder / name)
+
+    def append(self, name: str, blocks: Iterable[bytes | memoryview], size: int) -> None:
+        """Add blocks of that size in all to a file that was begun."""
+        path = self._folder / name
+        partial = files.partial_path(path)
+        if path.exists() and path.stat().st_size != partial.stat().st_size + size:
+            self._require_no_loss(path)
+        if (free := shutil.disk_usage(self._folder).free) < size:
+            raise TrainerError(
+                f"{path} needs {format_bytes(size)}, and its disk has {format_bytes(free)} free.",
+                "Free some space, or choose a smaller --quantize.",
+            )
+        with partial.open("ab") as file, self._display.working(f"Writing {name}", size) as advance:
+            for block in blocks:
+                self._check_stop()
+                advance(file.write(block))
+        self._require_no_loss(path)
+
+    def _require_no_loss(self, path: Path) -> None:
+        """The same bytes are no loss, so a command can be retried."""
+        if self._overwrite or not path.exists():
+            return
+        if not filecmp.cmp(path, files.partial_path(path), shallow=False):
+            raise InputError(
+                f"{path} exists, with other content.", "Choose another --out, or pass --overwrite."
+            )
+
+
+@contextmanager
+def exporting_to(
+    folder: Path, display: Display, stop: StopRequest, *, overwrite: bool
+) -> Iterator[Destination]:
+    destination = Destination(folder, display, stop.check, overwrite=overwrite)
+    with files.sole_writer(folder), stop.when_checked():
+        try:
+            yield destination
+            for path in destination.paths:
+                files.sync(files.partial_path(path))
+            for path in destination.paths:
+                files.partial_path(path).replace(path)
+            files.sync(folder)
+        finally:
+            for path in destination.paths:
+                files.partial_path(path).unlink(missing_ok=True)

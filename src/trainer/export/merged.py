@@ -1,0 +1,127 @@
+"""A plain transformers folder of any family, with an adapter folded in or in another type."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.data.records.chat import ChatFormat
+from trainer.data.tokenizer import Tokenizer
+from trainer.export.destination import Destination
+from trainer.export.weights import BLOCK_ELEMENTS, SavedWeights, Weight, require_in_range
+from trainer.models.adapters import SavedAdapter
+from trainer.models.source import GENERATION_CONFIG, ModelSource
+from trainer.runs.checkpoints import WEIGHTS
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_TOLERATED_ROUNDING = 0.25  # of the size of the adapter's update
+
+log = logging.getLogger(__name__)
+
+
+class MergedFolder:
+    def __init__(
+        self,
+        source: ModelSource,
+        adapter: SavedAdapter | None,
+        tokenizer: Tokenizer | None,
+        quantize: str | None,
+    ) -> None:
+        """With no `quantize`, each tensor keeps its type."""
+        self._source = source
+        self._tokenizer = tokenizer
+        self._quantize = quantize
+        self._weights = SavedWeights(source, adapter)
+        self._squared_rounding = self._squared_update = 0.0
+
+    def write(self, destination: Destination) -> None:
+        for name, content in (self._tokenizer.files if self._tokenizer else {}).items():
+            destination.write(name, content)
+        if "auto_map" in self._source.raw_config:
+            for path in sorted(self._source.path.glob("*.py")):
+                destination.write(path.name, path.read_bytes())
+        if generation := self._generation_config():
+            destination.write(GENERATION_CONFIG, _as_json(generation))
+        self._write_weights(destination)
+        destination.write("config.json", _as_json(self._config()))  # last: it makes this a model
+        share = math.sqrt(self._squared_rounding / (self._squared_update or math.inf))
+        if share > _TOLERATED_ROUNDING:
+            log.warning(
+                "Rounding the merged weights adds an error %.0f%% as large as the adapter's "
+                "update. --quantize f32 keeps it whole.",
+                100 * share,
+            )
+
+    def _config(self) -> dict[str, Any]:
+        config = dict(self._source.raw_config)
+        if self._quantize:
+            config.pop("torch_dtype", None)
+            config["dtype"] = str(_DTYPES[self._quantize]).removeprefix("torch.")
+        if self._weights.is_untied:
+            config["tie_word_embeddings"] = False
+        return config
+
+    def _generation_config(self) -> dict[str, Any]:
+        """With the token that the adapter has learnt to end on."""
+        config, tokenizer = dict(self._source.raw_generation_config), self._tokenizer
+        if tokenizer and "default" in tokenizer.chat_templates:
+            end = tokenizer.backend.token_to_id(ChatFormat(tokenizer).end_token)
+            if end is not None and end not in self._source.end_ids:
+                config["eos_token_id"] = [*self._source.end_ids, end]
+        return config
+
+    def _write_weights(self, destination: Destination) -> None:
+        """safetensors' own writer wants all tensors in memory. Its format is a JSON header."""
+        weights = sorted(self._weights.by_key.items(), key=lambda item: self._order(*item))
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        size = 0
+        for key, weight in weights:
+            stored, dtype = weight.stored, self._dtype_of(weight)
+            end = size + (math.prod(stored.shape) * dtype.itemsize if dtype else stored.size)
+            kind = self._quantize.upper() if self._quantize and dtype else stored.type_name
+            header[key] = {"dtype": kind, "shape": stored.shape, "data_offsets": [size, end]}
+            size = end
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        destination.begin(WEIGHTS).write_bytes(len(text).to_bytes(8, "little") + text)
+        blocks = (block for key, weight in weights for block in self._data(key, weight))
+        destination.append(WEIGHTS, blocks, size)
+
+    def _order(self, key: str, weight: Weight) -> tuple[int, str]:
+        """Wider types first, which keeps each tensor aligned."""
+        dtype, stored = self._dtype_of(weight), weight.stored
+        return -(dtype.itemsize if dtype else stored.size // max(1, math.prod(stored.shape))), key
+
+    def _dtype_of(self, weight: Weight) -> torch.dtype | None:
+        """None for what is not a float, and is copied as it is."""
+        if not (weight.stored.is_float or weight.update):
+            return None
+        return _DTYPES[self._quantize] if self._quantize else weight.stored.dtype
+
+    def _data(self, key: str, weight: Weight) -> Iterator[memoryview]:
+        stored, dtype = weight.stored, self._dtype_of(weight)
+        if dtype is None:
+            for first in range(0, stored.size, BLOCK_ELEMENTS):
+                raw = memoryview(bytearray(min(BLOCK_ELEMENTS, stored.size - first)))
+                stored.file.read(stored.offset + first, raw)
+                yield raw
+            return
+        for index, block in enumerate(weight.blocks()):
+            if weight.update or dtype != stored.dtype:
+                require_in_range(block, key, as_float16=dtype == torch.float16)
+            rounded = block.to(dtype)
+            if weight.update and index == 0:  # a sample is enough
+                self._measure_rounding(block, rounded, next(Weight(stored).blocks()))
+            yield rounded.reshape(-1).view(torch.uint8).numpy().data
+
+    def _measure_rounding(self, exact: Tensor, rounded: Tensor, before: Tensor) -> None:
+        self._squared_rounding += (exact - rounded).square().sum().item()
+        self._squared_update += (exact - before).square().sum().item()
+
+
+def _as_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()

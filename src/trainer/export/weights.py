@@ -1,0 +1,96 @@
+"""A saved model's weights as blocks of rows, with an adapter folded in. None is ever held whole."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trainer.models.adapters import SavedAdapter
+from trainer.models.frozen import by_model_name, empty_model
+from trainer.models.lora import is_transposed
+from trainer.models.source import ModelSource
+from trainer.models.stored import StoredTensor, stored_tensors
+from trainer.settings.errors import InputError
+
+BLOCK_ELEMENTS = 1 << 21
+_LARGEST_FLOAT16 = torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class Update:
+    down: StoredTensor
+    up: StoredTensor
+    scale: float
+    is_transposed: bool
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Their product is the update, laid out as the weight is stored."""
+        up, down = self.up.read().float() * self.scale, self.down.read().float()
+        return (down.T, up.T) if self.is_transposed else (up, down)
+
+
+@dataclass(frozen=True)
+class Weight:
+    stored: StoredTensor
+    update: Update | None = None
+
+    def blocks(self, rows_together: int = 1) -> Iterator[Tensor]:
+        """In float32. Each has a multiple of `rows_together` rows."""
+        stored = self.stored
+        rows, *rest = stored.shape or (1,)
+        step = rows_together * max(1, BLOCK_ELEMENTS // max(1, rows_together * math.prod(rest)))
+        left, right = self.update.factors() if self.update else (None, None)
+        for first in range(0, rows, step):
+            empty = torch.empty(min(step, rows - first), *rest, dtype=stored.dtype)
+            block = stored.read_rows(first, empty).float()
+            if left is not None and right is not None:
+                block.addmm_(left[first : first + step], right)
+            yield block
+
+    def transposed_blocks(self) -> Iterator[Tensor]:
+        """A column lies all over the file, so this alone holds a matrix: GPT-2's are small."""
+        whole = torch.cat(list(self.blocks())).T
+        for block in whole.split(max(1, BLOCK_ELEMENTS // whole.shape[1])):
+            yield block.contiguous()
+
+
+class SavedWeights:
+    def __init__(self, source: ModelSource, adapter: SavedAdapter | None) -> None:
+        self.model = model = empty_model(source.config, source)
+        self.in_files = stored_tensors(source.weight_files())
+        self.by_key = {key: Weight(stored) for key, stored in self.in_files.items()}
+        self.keys = {name: each.name for name, each in by_model_name(model, self.in_files).items()}
+        self.is_untied = False
+        if adapter:
+            adapter.require_fit(model)
+            for target in adapter.targets:
+                self._fold(target, adapter, source.name)
+
+    def _fold(self, target: str, adapter: SavedAdapter, base: str) -> None:
+        name, module = f"{target}.weight", self.model.get_submodule(target)
+        every = self.model.named_parameters(remove_duplicate=False)
+        tied = [other for other, weight in every if weight is module.weight]
+        if (key := next((self.keys[each] for each in tied if each in self.keys), None)) is None:
+            raise InputError(f"The files of {base} hold no {name}, which {adapter.name} adapts.")
+        # The adapter changes a tied head and not the embedding, so they part.
+        self.is_untied |= len(tied) > 1
+        for each in tied:
+            self.by_key.setdefault(self.keys.setdefault(each, each), Weight(self.in_files[key]))
+        weight = self.by_key[self.keys[name]]
+        if weight.stored.shape != module.weight.shape:
+            raise InputError(f"{name} of {base} has another shape than its config.json says.")
+        update = Update(*adapter.factors(target), adapter.lora.scale, is_transposed(module))
+        self.by_key[self.keys[name]] = dataclasses.replace(weight, update=update)
+
+
+def require_in_range(block: Tensor, name: str, *, as_float16: bool) -> None:
+    largest = max(abs(bound.item()) for bound in block.aminmax()) if block.numel() else 0
+    if not math.isfinite(largest):
+        raise InputError(f"{name} holds numbers that are not finite: the model has diverged.")
+    if as_float16 and largest > _LARGEST_FLOAT16:
+        raise InputError(
+            f"{name} holds {largest:.3g}, which is too large for float16.", "Pass --quantize f32."
+        )

@@ -1,0 +1,153 @@
+"""A result's model card. It names no folder and no time, so equal runs have equal cards."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer.runs.manifest import Manifest
+from trainer.settings import values
+from trainer.settings.declare import Declaration, Kind, flag
+
+CARD = "README.md"
+_HASHED = {
+    "model": "Base model",
+    "model_factory": "Model code",
+    "data": "Training data",
+    "val_data": "Validation data",
+    "tokenizer": "Tokenizer",
+}
+_LOSSES = {
+    "initial_val_loss": "Validation loss before training",
+    "loss": "Training loss of the last step",
+    "val_loss": "Validation loss",
+    "probe_loss": "Probe loss",
+}
+# The first three are replaced by the run's origin; recomputing changes no result.
+_NOT_AS_GIVEN = (
+    "resume",
+    "reset_optimizer",
+    "reset_step",
+    "gradient_checkpointing",
+    "recomputed_layers",
+)
+_LINE = 96
+
+
+def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
+    """Of a run that has its result."""
+    result, settings = run.result or {}, run.settings
+    base = _short(settings["model"]) if run.inputs.get("model") and settings.get("model") else None
+    is_on_hub = bool(run.inputs.get("revision"))
+    header = {
+        "library_name": "peft" if run.pipeline == "lora" else "transformers",
+        "pipeline_tag": "text-generation",
+        **({"base_model": settings["model"]} if is_on_hub and base else {}),
+    }
+    if settings.get("model_factory"):
+        del header["library_name"]
+    facts = {}
+    if base:
+        facts["Base model"] = _code(
+            f"{settings['model']}@{run.inputs['revision']}" if is_on_hub else base
+        )
+    facts["Length"] = f"{run.step:,} steps, {result['tokens']:,} tokens"
+    facts |= {
+        label: f"{result[key]:.4f}" for key, label in _LOSSES.items() if result.get(key) is not None
+    }
+    hashes = {label: run.inputs[key] for key, label in _HASHED.items() if run.inputs.get(key)}
+    hashes["These weights"] = result["weights_sha256"]
+    machine = run.environment
+    versions = ", ".join(
+        f"{name} {machine['packages'][name]}"
+        for name in ("trainer-images", "torch", "transformers")
+    )
+    image = f", in the image {machine['image']}" if machine["image"] else ""
+    notes = [f"It ran on {machine['gpu'] or machine['cpu']}{image}, with {versions}."]
+    if len(run.arithmetic) > 1 or run.origins:
+        notes.append("Its settings or machine changed on the way: run.json has those before.")
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {'An adapter' if run.pipeline == 'lora' else 'A model'} from `trainer {run.pipeline}`",
+        "\n".join(f"- {label}: {text}" for label, text in facts.items()),
+        "## SHA-256",
+        "\n".join(f"- {label}: `{digest}`" for label, digest in hashes.items()),
+        "## Settings",
+        "This command reproduces it, in a folder that holds the files that it names.",
+        _fenced(_wrapped(["trainer", run.pipeline, *_flags(run, declared), "--out=reproduced"])),
+        "\n".join(notes),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def merged_card(card: str, quantize: str | None) -> str:
+    """For the transformers folder that was made of the result that has this card."""
+    merged = card.replace("library_name: peft", "library_name: transformers", 1)
+    changes = ["merged with its base model"] * (merged != card) + [f"in {quantize}"] * bool(
+        quantize
+    )
+    note = (
+        f"\n## This copy\n\nIt holds that result {', '.join(changes)}, and so has other hashes.\n"
+    )
+    return merged + note if changes else card
+
+
+def _flags(run: Manifest, declared: Mapping[str, Declaration]) -> Iterator[str]:
+    names = [name for name, each in declared.items() if each.kind is not Kind.FREE]
+    chosen = {name: run.settings[name] for name in ("preset", *names) if name not in _NOT_AS_GIVEN}
+    chosen |= {
+        name: True
+        for name in ("trust_remote_code", "allow_partial_weights")
+        if run.settings.get(name)
+    }
+    if run.origins:
+        origin = run.origins[-1]
+        chosen["resume"] = f"step-{origin['step']:08d}"
+        chosen |= {name: True for name in ("reset_optimizer", "reset_step") if origin[name]}
+    for name, value in chosen.items():
+        if isinstance(value, bool):
+            yield flag(name if value else f"no_{name}")
+        elif value is not None:
+            yield f"{flag(name)}={shlex.quote(_text(name, value, declared[name]))}"
+
+
+def _text(name: str, value: Any, declaration: Declaration) -> str:
+    if name == "model_factory":
+        place, _, function = value.rpartition(":")
+        return f"{_short(place)}:{function}"
+    if declaration.parser in (values.PATH, values.TOKENIZER):
+        return _short(value)
+    return json.dumps(value) if isinstance(value, Mapping) else str(value)
+
+
+def _short(name: str) -> str:
+    """A card gets published, and where a file lay is nobody's business."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _wrapped(words: list[str]) -> str:
+    lines = [words[0]]
+    for word in words[1:]:
+        if len(lines[-1]) + len(word) < _LINE:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"  {word}")
+    return " \\\n".join(lines)
+
+
+def _ticks(text: str, least: int) -> str:
+    """More backticks than the text has in a row."""
+    return "`" * max([least, *(len(row) + 1 for row in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    ticks, line = _ticks(text, 1), " ".join(text.split())
+    return f"{ticks}{line}{ticks}" if len(ticks) == 1 else f"{ticks} {line} {ticks}"
+
+
+def _fenced(command: str) -> str:
+    return f"{_ticks(command, 3)}sh\n{command}\n{_ticks(command, 3)}"
