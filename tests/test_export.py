@@ -181,6 +181,15 @@ def test_a_tokenizer_that_llama_cpp_would_not_follow_is_refused(trainer, tmp_pat
     assert "Lowercase" in trainer("export", tmp_path / "base", "--out", file, status=2).err
 
 
+def test_what_ollama_cannot_run_is_warned_of(trainer, gpt, out, tmp_path):
+    gpt()
+    assert "Ollama" in trainer("export", out, "--modelfile", "--out", f"{tmp_path}/a/").err
+    saved_model(tmp_path / "base", "qwen3")
+    saved_adapter(tmp_path / "lora", tmp_path / "base")
+    said = trainer("export", tmp_path / "lora", "--modelfile", "--out", f"{tmp_path}/b/").err
+    assert "add --merge" in said
+
+
 def test_a_sliding_window_becomes_the_context(trainer, tmp_path, file):
     saved_model(tmp_path / "base", "mistral", sliding_window=1024)
     assert "1,024" in trainer("export", tmp_path / "base", "--out", file).err

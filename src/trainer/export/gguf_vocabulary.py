@@ -63,6 +63,11 @@ class Vocabulary:
         return ids if prompt[: len(ids)].tolist() == ids else []
 
     @property
+    def splitter(self) -> str | None:
+        """llama.cpp's name for it, if this is a byte-level BPE."""
+        return self._metadata[_KEYS.PRE] if self._metadata[_KEYS.MODEL] == "gpt2" else None
+
+    @property
     def start_text(self) -> str:
         return str(self._tokenizer.backend.decode(self.start_ids, skip_special_tokens=False))
 

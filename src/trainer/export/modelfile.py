@@ -28,6 +28,18 @@ def modelfile(model: str, adapter: str | None, words: Vocabulary) -> str:
     return "\n".join(lines) + "\n"
 
 
+def warn_of_ollamas_limits(architecture: str, words: Vocabulary, *, is_adapter: bool) -> None:
+    """It runs Qwen3 in an engine of its own, and the other families in llama.cpp."""
+    if architecture != "qwen3":
+        return
+    if is_adapter:
+        log.warning("Ollama 0.24 loads no adapter for a Qwen3 model: add --merge.")
+    elif words.splitter is None:
+        log.warning("Ollama 0.24 cannot use this tokenizer in a Qwen3 model. llama.cpp can.")
+    elif words.splitter != "qwen2":
+        log.warning("Ollama 0.24 splits text by Qwen's rule here, so numbers may get other ids.")
+
+
 def _file(name: str) -> str:
     if '"' in name or not name.isprintable():
         raise InputError(f"A Modelfile cannot name {name!r}.", "Choose a plainer --out.")

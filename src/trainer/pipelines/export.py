@@ -9,7 +9,7 @@ from trainer.export.destination import exporting_to
 from trainer.export.gguf_file import GgufFile
 from trainer.export.gguf_vocabulary import Vocabulary
 from trainer.export.merged import MergedFolder
-from trainer.export.modelfile import MODELFILE, modelfile
+from trainer.export.modelfile import MODELFILE, modelfile, warn_of_ollamas_limits
 from trainer.host import volumes
 from trainer.host.memory import peak_memory
 from trainer.host.signals import StopRequest
@@ -81,7 +81,7 @@ class Export:
             self.out.parent, self._display, self._stop, overwrite=self._settings.overwrite
         ) as destination:
             if self._settings.modelfile:
-                destination.write(MODELFILE, self._modelfile().encode())
+                destination.write(MODELFILE, self._modelfile(file).encode())
             file.write(destination, self.out.name)
         return destination.paths
 
@@ -102,8 +102,9 @@ class Export:
         saved = self.saved
         return Vocabulary(saved.require_tokenizer(), is_of_plain_text=saved.is_of_plain_text)
 
-    def _modelfile(self) -> str:
+    def _modelfile(self, file: GgufFile) -> str:
         words, source = self._vocabulary(), self.saved.source
+        warn_of_ollamas_limits(file.family.name, words, is_adapter=self.is_adapter)
         if not self.is_adapter:
             return modelfile(self.out.name, None, words)
         base = self.out.with_name(export_name(Path(source.name), "f16", is_adapter=False))
