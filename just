@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")"
 
 stamp=.venv/.made-from
-wanted=$({ pwd; cat pyproject.toml docker/cpu-lowmem.lock; } | cksum)
+wanted=$({ pwd; cat pyproject.toml docker/cuda-consumer.lock; } | cksum)
 
 find_python() {
     for candidate in ${PYTHON:-python3.11 python3 python3.12 python3.13 python}; do
@@ -25,8 +25,8 @@ if [[ ! -x .venv/bin/python || $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
         "$python" -m venv --clear .venv
         pwd > .venv/.place
     fi
-    # The image's versions, with whichever build of torch suits this machine.
-    sed -n 's/^\([a-z][^ +]*\).*/\1/p' docker/cpu-lowmem.lock > .venv/constraints.txt
+    # The images' versions, with whichever build of torch suits this machine.
+    sed -n 's/^\([a-z][^ +]*\).*/\1/p' docker/cuda-consumer.lock > .venv/constraints.txt
     if [[ $(uname) == Linux && -z ${PIP_FIND_LINKS:-} ]] && ! command -v nvidia-smi >/dev/null; then
         PIP_FIND_LINKS=$(sed -n 's/^ARG TORCH_WHEELS=//p' docker/cpu-lowmem.Dockerfile)
         export PIP_FIND_LINKS

@@ -21,10 +21,16 @@ if [[ -n ${BASE_IMAGE:-} ]]; then
     options+=(--build-arg "BASE_IMAGE=$BASE_IMAGE")
 fi
 # What pip is told on this machine holds in the build too.
-if compgen -G "${PIP_FIND_LINKS:-/nonexistent}/torch-*+cpu-*.whl" >/dev/null; then
+if [[ $name == cpu-* ]] && compgen -G "${PIP_FIND_LINKS:-/nonexistent}/torch-*+cpu-*.whl" >/dev/null; then
     options+=(--build-context "wheels=$PIP_FIND_LINKS" --build-arg TORCH_WHEELS=/wheels)
 fi
 if [[ -f ${PIP_CERT:-} ]]; then
     options+=(--secret "id=ca-bundle,src=$PIP_CERT" --network host)
+fi
+# No layer holds the time of the build, so that equal sources give one digest.
+if [[ $engine == *podman ]]; then
+    options+=(--timestamp 0)
+else
+    options+=(--build-arg SOURCE_DATE_EPOCH=0)
 fi
 exec "$engine" build "${options[@]}" "$@" .

@@ -6,9 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.engine.muon import Muon
+from trainer.engine.muon import Muon, Whole
 from trainer.engine.optimizer import Optimizer
 from trainer.engine.schedules import learning_rate
+from trainer.engine.spread import Spread
+from trainer.host.team import Team
 from trainer.models.build import build_model
 from trainer.settings.gpt import GptSettings
 from trainer.settings.layers import resolve
@@ -17,6 +19,10 @@ from trainer.settings.layers import resolve
 def settings_of(**flags):
     flags = {"n_layer": 1, "n_head": 2, "n_embd": 16, **flags}
     return resolve("gpt", GptSettings, {key: str(value) for key, value in flags.items()}).settings
+
+
+def alone(model):
+    return Spread(model, Team(), "cpu")
 
 
 def give_gradients(seed, *models):
@@ -29,7 +35,8 @@ def give_gradients(seed, *models):
 def test_muon_matches_the_one_in_torch():
     ours = [torch.zeros(shape) for shape in [(32, 16), (16, 32), (16, 32), (24, 8)]]
     theirs = copy.deepcopy(ours)
-    muon = Muon({weight: weight.shape[1] for weight in ours}, 0.9, 0.5, torch.float32)
+    matrices = {weight: Whole(weight.shape, weight.shape[1]) for weight in ours}
+    muon = Muon(matrices, 0.9, 0.5, torch.float32, alone(torch.nn.Module()))
     reference = torch.optim.Muon(theirs, lr=0.1, momentum=0.9, weight_decay=0.5)
     for seed in range(4):
         give_gradients(seed, ours, theirs)
@@ -44,7 +51,7 @@ def test_adamw_decays_matrices_only():
     ours = build_model(settings, 8, 20, None, seed=0)
     theirs = list(copy.deepcopy(ours).parameters())
     groups = [{"params": [each], "weight_decay": 0.1 * (each.ndim == 2)} for each in theirs]
-    optimizer = Optimizer(ours, settings, torch.float32)
+    optimizer = Optimizer(alone(ours), settings, torch.float32)
     reference = torch.optim.AdamW(groups, lr=0.1, betas=(0.9, 0.95))
     for seed in range(3):
         give_gradients(seed, ours.parameters(), theirs)
@@ -59,7 +66,7 @@ def test_the_rate_moves_every_group_and_a_multiplier_only_its_own(arch):
         settings = settings_of(arch=arch, weight_decay=0, **flags)
         model = build_model(settings, 8, 20, None, seed=0)
         before = copy.deepcopy(model.state_dict())
-        optimizer = Optimizer(model, settings, torch.float32)
+        optimizer = Optimizer(alone(model), settings, torch.float32)
         give_gradients(0, model.parameters())
         optimizer.step(rate, lambda: None)
         return {

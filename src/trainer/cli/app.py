@@ -1,18 +1,16 @@
 """Pick the command, and turn its outcome into an exit status."""
 
-import io
-import logging
 import os
-import sys
 
 import click
 
 from trainer import __version__
 from trainer.cli.commands import PIPELINES, Commands
 from trainer.cli.display import Output
+from trainer.cli.termination import conclude
 from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest
-from trainer.settings.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError, Stopped, suggest
+from trainer.settings.errors import InputError, Stopped, suggest
 
 _HELP = """Train language models reproducibly.
 
@@ -45,37 +43,26 @@ def build(stop: StopRequest, output: Output) -> click.Group:
 
 
 def run(args: list[str], stop: StopRequest) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # no text may fail to print
     output = Output()
-    log = logging.getLogger("trainer")
-    log.handlers, log.propagate = [output], False
-    log.setLevel(logging.INFO)
-
-    def say_stopped(reason: str) -> None:
-        output.display.close()
-        log.info("Stopped by %s. %s", reason, stop.how_to_continue)
-
+    output.take_log()
     try:
-        with stop.at_once(say_stopped):
+        with stop.at_once(lambda reason: conclude(Stopped(reason), stop, output)):
             try:
                 build(stop, output).main(_with_pipeline(args), "trainer", standalone_mode=False)
             finally:
                 output.display.close()
-    except Stopped as stopped:
-        say_stopped(str(stopped))
-        return EXIT_STOPPED
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "trainer"
-        log.error("%s\nSee `%s --help`.", error.format_message(), command)
-        return EXIT_BAD_INPUT
+        return conclude(
+            InputError(error.format_message(), f"See `{command} --help`."), stop, output
+        )
+    except Stopped as stopped:
+        return conclude(stopped, stop, output)
     except Exception as error:
         if (fault := explain_fault(error)) is None:
             raise
-        log.error("%s", fault)
-        return fault.exit_status
-    return 0
+        return conclude(fault, stop, output)
+    return conclude(None, stop, output)
 
 
 def _with_pipeline(args: list[str]) -> list[str]:

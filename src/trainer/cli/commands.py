@@ -4,20 +4,25 @@ import importlib
 import json
 import logging
 import math
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
 from trainer.cli.display import Output, aligned, write_result
 from trainer.cli.inspection import describe
+from trainer.cli.member import Member
 from trainer.cli.options import SettingsCommand
+from trainer.cli.termination import conclude
+from trainer.host.endings import Ending
 from trainer.host.libraries import give_way, set_up_libraries
 from trainer.host.signals import StopRequest
+from trainer.host.team import is_started_as_member
 from trainer.host.units import format_bytes
 from trainer.settings import files
 from trainer.settings.continual import ContinualSettings
@@ -29,6 +34,9 @@ from trainer.settings.lora import LoraSettings
 from trainer.settings.records import InspectSettings, InstructSettings, SftSettings
 from trainer.settings.tools import EvalSettings, ExportSettings, PrepareSettings, SampleSettings
 from trainer.settings.training import TrainSettings
+
+if TYPE_CHECKING:
+    from trainer.engine.task import Task
 
 S = TypeVar("S", bound=Settings)
 
@@ -79,10 +87,16 @@ PIPELINES = {
 }
 
 
+def task_of(pipeline: str) -> "type[Task]":
+    module = importlib.import_module(f"trainer.pipelines.{pipeline}")
+    return cast("type[Task]", getattr(module, PIPELINES[pipeline].task))
+
+
 class Commands:
     def __init__(self, stop: StopRequest, output: Output) -> None:
         self._stop = stop
         self._output = output
+        self._member: Member | None = None
 
     def all(self) -> list[click.Command]:
         run = [click.Argument(["run"])]
@@ -184,7 +198,10 @@ class Commands:
             give_way()
         from trainer.pipelines.launch import evaluate_only, launch
 
-        task = getattr(importlib.import_module(f"trainer.pipelines.{name}"), PIPELINES[name].task)
+        task, self._output.out = task_of(name), Path(settings.out)
+        if is_started_as_member() and not settings.only_reports:
+            self._take_part(task, resolved)
+            return
         as_json = settings.json or settings.log_format == "json"
         if settings.eval_only:
             _report(evaluate_only(task, resolved, display), as_json)
@@ -195,6 +212,18 @@ class Commands:
             lines = {key: f"{value}  ({settled.sources[key]})" for key, value in values.items()}
             facts = {"pipeline": name, "settings": values, "sources": settled.sources}
             _report(facts if as_json else lines, as_json)
+
+    def _take_part(self, task: "type[Task]", resolved: Resolved[TrainSettings]) -> None:
+        """Under the user's own torchrun."""
+        from trainer.pipelines.launch import take_part
+
+        def ended(ending: Ending) -> None:
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                conclude(ending.error, self._stop, self._output)
+
+        stop, display = self._stop, self._output.display
+        self._member = self._member or Member(resolved.settings, stop, display, ended)
+        self._member.run(lambda team, shown: take_part(task, team, stop, shown, resolved, None))
 
     def _prepare(self, inputs: Sequence[str], flags: Mapping[str, str]) -> None:
         settings = self._resolve("prepare", PrepareSettings, flags).settings

@@ -1,5 +1,6 @@
 """Output as plain lines or as JSON lines. Results go to standard output, messages to error."""
 
+import io
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.host.monitor import usage
@@ -166,6 +168,15 @@ class Output(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.display = PlainDisplay()
+        self.out: Path | None = None  # the folder of the run that is being trained
+
+    def take_log(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")  # no text may fail to print
+        log = logging.getLogger("trainer")
+        log.handlers, log.propagate = [self], False
+        log.setLevel(logging.INFO)
 
     def use(self, log_format: str = "auto") -> PlainDisplay:
         if log_format == "json":

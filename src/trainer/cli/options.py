@@ -20,6 +20,7 @@ _GROUP_ORDER = (
     "Optimizer",
     "Your own model",
     "Computing",
+    "Many processes",
     "Saving and reporting",
 )
 

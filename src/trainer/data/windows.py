@@ -48,7 +48,10 @@ class Windows:
         count = min(most, available)
         return np.arange(count) * available // max(1, count) * self._length
 
-    def batches(self, starts: Indices, tokens_per_pass: int) -> Iterator[Batch]:
+    def batches(
+        self, starts: Indices, tokens_per_pass: int, share: slice = slice(None)
+    ) -> Iterator[Batch]:
+        starts = starts[share]
         rows, is_full = (
             max(1, tokens_per_pass // self._length),
             starts + self._length <= self._targets,

@@ -8,7 +8,9 @@ from trainer.engine.trial import try_streaming
 from trainer.host.memory import release_freed_memory
 from trainer.models.frozen import empty_model, open_frozen
 from trainer.models.lora import Lora, attach, find_targets
+from trainer.models.nf4 import require_bitsandbytes
 from trainer.models.source import ModelSource
+from trainer.models.unread import open_unread
 from trainer.settings.lora import LoraSettings
 
 
@@ -21,6 +23,11 @@ class Adaptation:
         self.verdict = try_streaming(source, longest_row)
         if settings.weights == "streamed":
             self.verdict.require(source, "Pass --weights resident.")
+        if settings.quantize_base == "nf4":
+            require_bitsandbytes()
+            self.verdict.require(
+                source, "NF4 needs the same of a model: leave out --quantize-base."
+            )
         self.footprint = frozen_footprint(
             source, self.verdict, self.lora, self._targets, longest_row
         )
@@ -28,10 +35,13 @@ class Adaptation:
 
     def build(self, settings: LoraSettings, seed: int) -> PreTrainedModel:
         """`settings` hold the arithmetic that was chosen."""
-        if self.verdict.obstacle:
+        if settings.parallel == "fsdp":
+            model = open_unread(self._source)
+        elif self.verdict.obstacle:
             model = self._source.load(settings.device)
         else:
             dtype = getattr(torch, settings.dtype)
-            model = open_frozen(self._source, settings.weights, dtype, settings.device)
+            weights = "nf4" if settings.quantize_base == "nf4" else settings.weights
+            model = open_frozen(self._source, weights, dtype, settings.device)
         attach(model, self._targets, self.lora, seed)
         return model

@@ -12,6 +12,7 @@ from trainer.engine.plan import Planner
 from trainer.engine.task import Task
 from trainer.host import devices
 from trainer.host.limits import usable_cores
+from trainer.host.team import Team
 from trainer.host.units import format_bytes
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
@@ -26,9 +27,11 @@ class Arithmetic:
     dtype: str
     threads: int
     compile: bool
+    deterministic: bool
     weights: str
     tokens_per_pass: int
     recomputed_layers: int
+    parallel: str
 
     def applied_to(self, settings: TrainSettings) -> TrainSettings:
         values = dataclasses.asdict(self)
@@ -37,24 +40,42 @@ class Arithmetic:
         return dataclasses.replace(settings, **{name: values[name] for name in known})
 
 
-def choose_device(resolved: Resolved[TrainSettings], before: Mapping[str, Any]) -> str:
+@dataclass(frozen=True)
+class Choice:
+    arithmetic: Arithmetic
+    description: str  # of its use of memory
+    ceiling: int | None  # for the next plan, if this one turns out too large
+
+
+def choose_device(
+    resolved: Resolved[TrainSettings], before: Mapping[str, Any], local_rank: int = 0
+) -> str:
     """`before` holds the settings of the run that goes on, if there is one."""
+    wanted = resolved.settings.device
     if before and not resolved.is_asked("device"):
-        return str(before["device"]) if devices.has_gpu() else "cpu"
-    return devices.choose_device(resolved.settings.device)
+        # Where the profile wants a GPU, a lost one is a mistake and no reason to crawl on.
+        wanted = "cpu" if before["device"] == "cpu" else "cuda" if wanted == "cuda" else "auto"
+    if (device := devices.choose_device(wanted)) == "cuda":
+        devices.take_gpu(local_rank)
+    return device
 
 
 def choose_arithmetic(
-    resolved: Resolved[TrainSettings], task: Task, device: str, before: Mapping[str, Any]
-) -> tuple[Arithmetic, str]:
-    """Also returns its use of memory, in words."""
+    resolved: Resolved[TrainSettings],
+    task: Task,
+    device: str,
+    before: Mapping[str, Any],
+    team: Team,
+    ceiling: int | None,
+) -> Choice:
     resolved = dataclasses.replace(resolved, settings=task.settings)
     settings = resolved.settings
     if before.get("device") != device:
         before = {}  # what suited one device says nothing about another
 
     def value(name: str) -> Any:
-        return before[name] if before and not resolved.is_asked(name) else getattr(settings, name)
+        is_kept = name in before and not resolved.is_asked(name)
+        return before[name] if is_kept else getattr(settings, name)
 
     dtype, best = value("dtype"), devices.best_dtype(device, task.footprint.width)
     if dtype == "auto" or not (resolved.is_asked("dtype") or devices.is_native(device, dtype)):
@@ -67,17 +88,32 @@ def choose_arithmetic(
             dtype,
             best,
         )
-    can_compile = device != "cpu" or shutil.which(os.environ.get("CXX", "g++")) is not None
-    if settings.compile and not can_compile:
-        raise InputError(
-            "--compile on a CPU needs a C++ compiler, and there is none here.",
-            "Pass --no-compile, or install g++.",
-        )
-    planner = Planner(resolved, task.footprint, task.row_sizes, device, dtype)
-    plan = planner.choose(before)
-    threads, compiles = value("threads") or usable_cores(), value("compile") and can_compile
-    return (
-        Arithmetic(device, dtype, threads, compiles, **dataclasses.asdict(plan)),
+    planner = Planner(resolved, task.footprint, task.row_sizes, device, dtype, team)
+    plan = planner.choose(before, ceiling)
+    # Threads that suited one process would crowd several.
+    is_same_team = before.get("processes", 1) == team.local_size
+    threads = (value("threads") if is_same_team else settings.threads) or usable_cores()
+    compiles = value("compile") and _can_compile(resolved, device, was_compiled=bool(before))
+    return Choice(
+        Arithmetic(device, dtype, threads, compiles, value("deterministic"), **vars(plan)),
         f"{planner.describe(plan)}: about {format_bytes(planner.peak_bytes(plan))} "
         f"of {format_bytes(planner.allowed)}",
+        planner.ceiling_below(plan),
     )
+
+
+def _can_compile(resolved: Resolved[TrainSettings], device: str, *, was_compiled: bool) -> bool:
+    is_asked = resolved.sources["compile"] != "hardware" and resolved.settings.compile
+    if device == "cpu" and not (is_asked or was_compiled):
+        return False  # the profile means it for its GPU
+    variable, compiler = ("CXX", "g++") if device == "cpu" else ("CC", "gcc")
+    if shutil.which(os.environ.get(variable, compiler)):
+        return True
+    if is_asked:
+        language = "C++" if device == "cpu" else "C"
+        raise InputError(
+            f"--compile on a {'CPU' if device == 'cpu' else 'GPU'} needs a {language} compiler, "
+            "and there is none here.",
+            f"Pass --no-compile, or install {compiler}.",
+        )
+    return False

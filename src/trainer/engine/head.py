@@ -16,6 +16,8 @@ from trainer.models.frozen import FrozenLinear
 from trainer.models.matrices import Matrix
 
 LOGITS_PER_CHUNK = 1 << 24
+# Each chunk adds to the whole head's gradient, which would leave a GPU waiting for its memory.
+LOGITS_PER_GPU_CHUNK = 1 << 27
 
 
 class Head:
@@ -25,6 +27,7 @@ class Head:
             getattr(config, "logits_scaling", None) or 1
         )
         self._cap = getattr(config, "final_logit_softcapping", None)
+        self.loss_and_gradient = self._in_place
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head | None":
@@ -49,16 +52,27 @@ class Head:
         logits = self._adjust(products)
         return logits, (1 - (logits / self._cap) ** 2) * self._scale if self._cap else self._scale
 
-    def loss_and_gradient(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def compile(self) -> None:
+        self.loss_and_gradient = torch.compile(self._as_formula, dynamic=True)
+
+    def _as_formula(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """For the compiler, which makes one kernel of it."""
+        logits, slope = self.logits_and_slope(products.to(torch.float32, copy=True))
+        is_target = torch.arange(logits.shape[1], device=targets.device) == targets[:, None]
+        log_odds = logits.log_softmax(1)
+        gradient = (log_odds.exp() - is_target.float()) * slope
+        return -log_odds.where(is_target, 0).sum(), gradient.to(products.dtype)
+
+    def _in_place(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient takes the place of `products`; autograd would hold four such tensors."""
-        logits, slope = self.logits_and_slope(products)
+        logits, slope = self.logits_and_slope(products.float())
         logits -= logits.amax(1, keepdim=True)
         rows = torch.arange(len(targets), device=targets.device)
         chosen = logits[rows, targets]
         sums = logits.exp_().sum(1)
         gradient = logits.div_(sums[:, None])
         gradient[rows, targets] -= 1
-        return (sums.log() - chosen).sum(), gradient.mul_(slope)
+        return (sums.log() - chosen).sum(), gradient.mul_(slope).to(products.dtype)
 
     def _adjust(self, products: Tensor) -> Tensor:
         logits = products if self._scale == 1 else products.mul_(self._scale)
@@ -90,14 +104,13 @@ class _ChunkedLoss(_Loss):
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if is_training and weight.requires_grad else None
-        rows = max(1, LOGITS_PER_CHUNK // len(weight))
+        rows = max(1, (LOGITS_PER_GPU_CHUNK if weight.is_cuda else LOGITS_PER_CHUNK) // len(weight))
         for first in range(0, len(hidden), rows):
             chunk = slice(first, first + rows)
             inputs = hidden[chunk].to(dtype)
-            loss, gradient = head.loss_and_gradient((inputs @ matrix.T).float(), targets[chunk])
+            loss, gradient = head.loss_and_gradient(inputs @ matrix.T, targets[chunk])
             total += loss
             if is_training:
-                gradient = gradient.to(dtype)
                 hidden_gradient[chunk] = gradient @ matrix
             if weight_gradient is not None:
                 _add_product(weight_gradient, gradient.T, inputs)
@@ -124,16 +137,17 @@ class _TiledLoss(_Loss):
         target_rows = torch.zeros_like(expected_rows)
         for rows, tile in matrix.tiles(dtype, "loss"):
             logits, slope = head.logits_and_slope((inputs @ tile.T).float())
-            here = ((rows.start <= targets) & (targets < rows.stop)).nonzero()[:, 0]
-            columns = targets[here] - rows.start
-            chosen[here, 0] = logits[here, columns]
+            # By masks and not by a list of places, whose length would mean a wait for the GPU.
+            is_here = ((rows.start <= targets) & (targets < rows.stop))[:, None]
+            columns = (targets - rows.start).clamp_(0, len(tile) - 1)[:, None]
+            chosen = logits.gather(1, columns).where(is_here, chosen)
             before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
             fading, weights = (before - largest).exp_(), logits.sub_(largest).exp_()
             sums = sums * fading + weights.sum(1, keepdim=True)
             if is_training:
                 is_varied = isinstance(slope, Tensor)
-                target_slope = slope[here, columns, None] if isinstance(slope, Tensor) else slope
-                target_rows[here] = tile[columns].float() * target_slope
+                target_slope = slope.gather(1, columns) if isinstance(slope, Tensor) else slope
+                target_rows.addcmul_(tile[columns[:, 0]].float(), is_here * target_slope)
                 weights = weights.mul_(slope) if is_varied or slope != 1 else weights
                 _add_product(expected_rows.mul_(fading), weights.to(dtype), tile)
         ctx.gradients = expected_rows.div_(sums).sub_(target_rows).to(hidden.dtype), None

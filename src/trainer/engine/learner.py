@@ -1,29 +1,31 @@
-"""A model with its optimizer: one step, one evaluation, and their state on disk."""
+"""A model with its optimizer: one step, and one evaluation."""
 
 import dataclasses
 import logging
 import math
-import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from trainer.data.batch import Batch, Passes
 from trainer.data.order import derive_seed
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.loss import Scorer
 from trainer.engine.optimizer import Optimizer
+from trainer.engine.set_up import allow_tf32, set_up_layers, set_up_torch
+from trainer.engine.spread import spread_model
+from trainer.engine.state import ShardedState, State
 from trainer.engine.task import Task
-from trainer.host.memory import keep_freed_memory
+from trainer.host.team import Team
 from trainer.models.frozen import matrices_of
-from trainer.models.layers import layers_of, recomputing, remember_buffers
-from trainer.runs.checkpoints import OPTIMIZER, Progress
+from trainer.models.layers import layers_of, remember_buffers
+from trainer.runs.checkpoints import Progress
 from trainer.runs.display import Advance, Working
-from trainer.settings.errors import InputError
+from trainer.settings.errors import MemoryShortError, Stopped, TrainerError
 
 # float16 gradients underflow unless the loss is scaled up; the scale halves at each overflow.
 _FIRST_LOSS_SCALE = 2.0**14
@@ -34,53 +36,81 @@ log = logging.getLogger(__name__)
 
 
 class Learner:
-    def __init__(self, task: Task, arithmetic: Arithmetic, check_stop: Callable[[], None]) -> None:
-        _set_up_torch(arithmetic)
-        self._task = task
-        self._tokens_per_pass = arithmetic.tokens_per_pass
+    def __init__(
+        self, task: Task, arithmetic: Arithmetic, team: Team, check_stop: Callable[[], None]
+    ) -> None:
+        """`check_stop` raises only in the leader."""
+        set_up_torch(arithmetic, task.settings.memory_limit)
+        self._task, self._team = task, team
+        self._is_on_gpu = arithmetic.device == "cuda"
         self._dtype: torch.dtype = getattr(torch, arithmetic.dtype)
-        self._check_stop = check_stop
+        self._own_check = check_stop
         self._advance: Advance = lambda _: None
-        self.model = task.build_model().to(arithmetic.device).train()
-        self._scorer = Scorer(self.model, self._dtype, task.longest_row, task.shortcuts)
-        if task.is_of_records and not self._scorer.packs:
+        self._prefetched: dict[int, list[Batch]] = {}
+        self.is_updating = False  # a fault then may leave the state between two steps
+        self.model = task.build_model().train()
+        self._spread = spread = spread_model(
+            self.model, arithmetic.parallel, team, arithmetic.device
+        )
+        self.is_sharded = spread.is_sharded
+        with torch.no_grad():
+            self._scorer = spread.run(
+                partial(Scorer, self.model, self._dtype, task.longest_row, task.shortcuts)
+            )
+        allow_tf32(arithmetic)
+        self._scorer.tune(compiled=arithmetic.compile, keeps_casts=not self.is_sharded)
+        runs_by_row = task.is_of_records and not self._scorer.packs
+        if runs_by_row:
             log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
+        # Shards are gathered in each forward pass, so all processes must make equally many.
+        tokens = 1 if runs_by_row and self.is_sharded else arithmetic.tokens_per_pass
+        self._passes = Passes(tokens, slice(team.rank, None, team.size))
         layers = layers_of(self.model)
         self._layers = len(layers)
-        for index, layer in enumerate(layers):
-            if arithmetic.compile:
-                # Layer by layer: it compiles once for all, and the hooks stay outside the graph.
-                layer.forward = torch.compile(layer.forward)
-            if index < arithmetic.recomputed_layers:
-                layer.forward = recomputing(layer)
+        set_up_layers(layers, arithmetic, sizes_vary=task.is_of_records)
+        for layer in layers:
             layer.register_forward_hook(self._after_layer)
         for matrix in matrices_of(self.model):
             matrix.before_tile = check_stop
-        self._optimizer = Optimizer(self.model, task.settings, self._dtype)
+        self._optimizer = Optimizer(spread, task.settings, self._dtype)
+        kind = ShardedState if self.is_sharded else State
+        self.state = kind(task.layout, spread, self._optimizer)
+
+    def check_stop(self) -> None:
+        """With shards, saving takes every process, so all stop where the leader does."""
+        try:
+            self._own_check()
+        except (Stopped, MemoryShortError):
+            if self.is_sharded:
+                self._team.gather(1)
+            raise
+        if self.is_sharded and any(self._team.gather(0)[0]):
+            raise Stopped("the leader")
 
     def step(self, before: Progress, working: Working) -> Progress:
         """Take the next step. If a stop cuts it short, nothing has changed."""
         step = before.step + 1
         scale = (before.loss_scale or _FIRST_LOSS_SCALE) if self._dtype == torch.float16 else 1.0
-        batches = list(self._task.batches(step, self._tokens_per_pass))
-        trained_tokens = sum(batch.trained_tokens for batch in batches)
+        batches = self._prefetched.pop(step, None) or list(self._task.batches(step, self._passes))
+        own = sum(each.tokens for each in batches), sum(each.trained_tokens for each in batches)
+        tokens, trained_tokens = (int(sum(each)) for each in self._team.gather(*own))
         rate = self._task.learning_rate(step)
-        undo = remember_buffers(self.model) if self._task.layout.holds_buffers else None
+        holds_buffers = self._task.layout.holds_buffers
+        undo = remember_buffers(self.model) if holds_buffers else None
         try:
-            total = torch.zeros((), dtype=torch.float64, device=self.model.device)
-            work = (1 + _BACKWARD_WORK) * self._layers * sum(batch.tokens for batch in batches)
-            with working(f"Step {step:,}", work) as self._advance:
-                for index, batch in enumerate(batches):
-                    self._check_stop()
-                    self._seed_dropout(step, index)
-                    loss = self._scorer.summed_loss(batch)
-                    (loss * (scale / trained_tokens)).backward()
-                    total += loss.detach()
+            with working(
+                f"Step {step:,}", (1 + _BACKWARD_WORK) * self._layers * own[0]
+            ) as self._advance:
+                # DDP and FSDP take the mean over the processes, and the sum is wanted.
+                total = self._backward(step, batches, scale * self._team.size / trained_tokens)
+            self._prefetch(step + 1)
             norm = self._clip_gradients(scale)
-            mean = total.item() / trained_tokens
+            mean = sum(self._team.gather(total.item())[0]) / trained_tokens
             is_finite = math.isfinite(norm) and math.isfinite(mean)
             if is_finite:
-                self._optimizer.step(rate, self._check_stop)
+                if holds_buffers:
+                    self._spread.agree_on_buffers()
+                self._update(rate)
                 undo = None
         finally:
             if undo:
@@ -90,7 +120,7 @@ class Learner:
         after = dataclasses.replace(
             before,
             step=step,
-            tokens=before.tokens + sum(batch.tokens for batch in batches),
+            tokens=before.tokens + tokens,
             loss=mean if math.isfinite(mean) else None,
             grad_norm=norm if is_finite else None,
             learning_rate=rate,
@@ -107,44 +137,68 @@ class Learner:
     def evaluate(self, step: int, advance: Advance) -> dict[str, float]:
         # Narrower products would round away much of a tuned model's small changes.
         scorer = self._scorer.in_float32() if self._task.steps_per_epoch else self._scorer
+
+        def loss_of(batch: Batch) -> Tensor:
+            self.check_stop()
+            loss = self._spread.run(partial(scorer.summed_loss, batch))
+            advance(batch.tokens * self._team.size)
+            return loss
+
+        losses = {}
         # Compiling again for evaluation would cost more than it saves, and hold up a stop.
         with torch.compiler.set_stance("force_eager"):
-            return {
-                name: scorer.mean_loss(batches, advance)
-                for name, batches in self._task.evaluation(self._tokens_per_pass, step).items()
-            }
+            for name, batches in self._task.evaluation(self._passes, step).items():
+                own = scorer.total_loss(
+                    self._evened(batches) if self.is_sharded else batches, loss_of
+                )
+                total, tokens = map(sum, self._team.gather(*own))
+                losses[name] = total / tokens if tokens else math.nan
+        return losses
 
-    def save_model(self, folder: Path) -> None:
-        self._task.layout.save_result(folder, self.model)
+    def _backward(self, step: int, batches: list[Batch], factor: float) -> Tensor:
+        """The summed loss. Nothing in here waits for a GPU."""
+        total = torch.zeros((), dtype=torch.float64, device=self.model.device)
+        batches = self._evened(batches)
+        for index, batch in enumerate(batches):
+            self.check_stop()
+            self._seed_dropout(step, index * self._team.size + self._team.rank)
+            is_last = index == len(batches) - 1
+            loss = self._spread.run(partial(self._scorer.summed_loss, batch), is_last=is_last)
+            (loss * factor).backward()
+            total += loss.detach()
+        return total
 
-    def save_state(self, folder: Path) -> None:
-        self._task.layout.save_trained(folder, self.model)
-        save_file(self._optimizer.state(), folder / OPTIMIZER)
+    def _evened(self, batches: Iterable[Batch]) -> list[Batch]:
+        """With idle passes, so that this process takes part wherever the others wait for it."""
+        own = list(batches)
+        needed = int(max(self._team.gather(len(own))[0])) if self.is_sharded else 1
+        return own + [Batch.idle(as_rows=self._task.is_of_records)] * (needed - len(own))
 
-    @torch.no_grad()
-    def load_state(self, folder: Path, *, with_optimizer: bool) -> None:
-        layout = self._task.layout
-        unloaded = dict(layout.trained(self.model))
-        for name, tensor in _tensors(folder / layout.weights_file):
-            weight = unloaded.pop(name, None)
-            if weight is None or weight.shape != tensor.shape:
-                raise InputError(f"{name} in {folder} does not fit the model of these settings.")
-            weight.copy_(tensor)
-        if unloaded:
-            raise InputError(f"{folder} lacks {next(iter(unloaded))}, which this run trains.")
-        if with_optimizer:
-            self._optimizer.load_state(_tensors(folder / OPTIMIZER))
+    def _prefetch(self, step: int) -> None:
+        """While a GPU works off the passes. A fault shows again when that step is due."""
+        if self._is_on_gpu and step <= self._task.steps:
+            with suppress(TrainerError, OSError):
+                self._prefetched = {step: list(self._task.batches(step, self._passes))}
+
+    def _update(self, rate: float) -> None:
+        self.is_updating = True
+        self._optimizer.step(rate, self._check_within_pass)
+        self.is_updating = False
+
+    def _check_within_pass(self) -> None:
+        if not (self.is_sharded and self._is_on_gpu):  # too short to be worth a round of messages
+            self.check_stop()
 
     def _after_layer(self, _: nn.Module, __: Any, output: object) -> None:
         """Between layers, in both directions: look for a stop, and show that work goes on."""
         hidden = output[0] if isinstance(output, tuple) and output else output
         if not isinstance(hidden, Tensor):
-            self._check_stop()
+            self._check_within_pass()
             return
         tokens = hidden.shape[:-1].numel()
 
         def advance(work: int) -> None:
-            self._check_stop()
+            self._check_within_pass()
             self._advance(work * tokens)
 
         advance(1)
@@ -154,29 +208,16 @@ class Learner:
     def _seed_dropout(self, step: int, index: int) -> None:
         seed = derive_seed(self._task.settings.seed, "dropout", step, index)
         torch.default_generator.manual_seed(seed)
-        if self.model.device.type == "cuda":
+        if self._is_on_gpu:
             torch.cuda.manual_seed(seed)
 
     def _clip_gradients(self, scale: float) -> float:
         """Undo the loss scale and clip. Returns the norm before clipping."""
         gradients = self._optimizer.gradients
-        norm = nn.utils.get_total_norm(gradients, foreach=True).item() / scale
+        norm = nn.utils.get_total_norm(gradients, foreach=True).item()
+        norm = (math.hypot(*self._team.gather(norm)[0]) if self.is_sharded else norm) / scale
         limit = self._task.settings.grad_clip
         factor = (limit / norm if 0 < limit < norm else 1.0) / scale
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         return norm
-
-
-def _set_up_torch(arithmetic: Arithmetic) -> None:
-    keep_freed_memory()
-    torch.set_num_threads(arithmetic.threads)
-    if arithmetic.device == "cuda" or arithmetic.compile:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-
-
-def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
-    with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (not a dict)
-            yield name, file.get_tensor(name)

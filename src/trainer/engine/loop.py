@@ -5,6 +5,9 @@ import math
 import time
 import traceback
 from contextlib import nullcontext
+from functools import partial
+
+import torch
 
 from trainer.engine.learner import Learner
 from trainer.engine.pace import Pace
@@ -29,6 +32,7 @@ class Loop:
         self._task = task
         self._settings = task.settings
         self._learner = learner
+        self._state = learner.state
         self._recorder = recorder
         self._stop = stop
         self._display = display
@@ -38,7 +42,7 @@ class Loop:
 
     def run(self, progress: Progress) -> None:
         """Train to the last step and write the result. On a stop request, save and raise."""
-        first_step = progress.step
+        first_step, state, recorder = progress.step, self._state, self._recorder
         try:
             if progress.step == 0 and self._task.steps_per_epoch:
                 losses = _finite(self._evaluate(0))
@@ -47,14 +51,18 @@ class Loop:
             if not progress.is_reported:
                 self._conclude(progress)
             while progress.step < self._task.steps:
-                self._stop.check()
+                self._learner.check_stop()
                 progress = self._step(progress, is_first=progress.step == first_step)
                 self._conclude(progress)
-        except (Stopped, MemoryShortError) as reason:
+        except (Stopped, MemoryShortError, torch.OutOfMemoryError) as reason:
             traceback.clear_frames(reason.__traceback__)  # they hold the step's activations
-            self._recorder.save(progress, self._learner.save_state)
+            # Shards can be saved only if all processes stop together.
+            is_unplanned = isinstance(reason, torch.OutOfMemoryError)
+            if not (is_unplanned and (self._learner.is_updating or self._learner.is_sharded)):
+                state.on_leader(partial(recorder.save, progress, state.save_checkpoint))
             raise
-        self._recorder.finish(progress, self._learner.save_model, self._settings.declarations())
+        declared = self._settings.declarations()
+        state.on_leader(partial(recorder.finish, progress, state.save_result, declared))
 
     def _step(self, before: Progress, *, is_first: bool) -> Progress:
         started = time.perf_counter()
@@ -89,14 +97,19 @@ class Loop:
         losses = self._evaluate(step) if is_due else {}
         if is_last and not self._ends_well(progress, losses):
             raise _diverged(step, "the final loss is")
-        extra = _finite(losses)
+        self._state.on_leader(partial(self._record, progress, position, losses, is_due=is_due))
+
+    def _record(
+        self, progress: Progress, position: Position, losses: dict[str, float], *, is_due: bool
+    ) -> None:
+        settings, step, extra = self._settings, progress.step, _finite(losses)
         if losses:
             progress.val_loss, progress.probe_loss = extra.get("val_loss"), extra.get("probe_loss")
             loss, key = extra.get(self._task.best_metric), self._task.validation_key
-            self._recorder.offer_best(step, loss, key, self._learner.save_model)
+            self._recorder.offer_best(step, loss, key, self._state.save_result)
         if position.segment and position.ends_segment:
-            self._recorder.save_segment(position.segment, progress, self._learner.save_model)
-        extra |= _epoch_metrics(progress, position, is_last)
+            self._recorder.save_segment(position.segment, progress, self._state.save_result)
+        extra |= _epoch_metrics(progress, position, step == self._task.steps)
         if is_due or _is_multiple(step, settings.log_interval):
             rate = self._pace.rate_since_last_asked()
             self._display.logged(self._recorder.log(progress, rate, extra))
@@ -114,7 +127,7 @@ class Loop:
         # While steps are going wrong, a save could push out the last good checkpoint.
         if is_needed or (is_due and not progress.bad_steps):
             started = time.perf_counter()
-            self._recorder.save(progress, self._learner.save_state, keep=keep)
+            self._recorder.save(progress, self._state.save_checkpoint, keep=keep)
             self._pace.save_seconds = time.perf_counter() - started
         if is_asked:
             self._recorder.note("save", step, "SIGUSR1")

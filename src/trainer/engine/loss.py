@@ -38,8 +38,11 @@ class Scorer:
         the model's own logits on a trial: here, or on the copy that `known` comes from."""
         self._model = model
         self._dtype = dtype
+        self._has_rows = longest_row is not None
         self.head: Head | None = None
         self.packs = False
+        self._cross_entropy = _cross_entropy
+        self._keeps_casts = True
         if known:
             self.head = Head.of(model) if known.fuses_head else None
             self.packs = known.packs and longest_row is not None
@@ -54,6 +57,14 @@ class Scorer:
     def shortcuts(self) -> Shortcuts:
         return Shortcuts(self.head is not None, self.packs)
 
+    def tune(self, *, compiled: bool, keeps_casts: bool) -> None:
+        """autocast keeps each weight that it narrows until the pass ends, which undoes sharding."""
+        self._keeps_casts = keeps_casts
+        if compiled and self.head:
+            self.head.compile()
+        elif compiled:
+            self._cross_entropy = torch.compile(_cross_entropy, dynamic=self._has_rows)
+
     def in_float32(self) -> "Scorer":
         exact = copy.copy(self)
         exact._dtype = torch.float32
@@ -64,27 +75,39 @@ class Scorer:
         if batch.row_lengths is None and not self.head:
             with self._precision():
                 logits = self._model(input_ids=inputs, use_cache=False).logits
-            return _cross_entropy(logits.flatten(0, 1), targets)
+            return self._cross_entropy(logits.flatten(0, 1), targets)
         labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
         with self._precision():
-            outputs = self._outputs(inputs, batch.row_lengths)[labelled]
+            outputs = self._outputs(inputs, batch.row_lengths).index_select(0, labelled)
         if self.head:
             return self.head.summed_loss(outputs, targets[labelled], self._dtype)
-        return _cross_entropy(outputs, targets[labelled])
+        return self._cross_entropy(outputs, targets[labelled])
 
-    @torch.no_grad()
     def mean_loss(self, batches: Iterable[Batch], advance: Advance) -> float:
         """Over all trained tokens. One batch that is not finite makes the result so."""
+
+        def loss_of(batch: Batch) -> Tensor:
+            loss = self.summed_loss(batch)
+            advance(batch.tokens)
+            return loss
+
+        total, tokens = self.total_loss(batches, loss_of)
+        return total / tokens if tokens else math.nan
+
+    @torch.no_grad()
+    def total_loss(
+        self, batches: Iterable[Batch], loss_of: Callable[[Batch], Tensor]
+    ) -> tuple[float, int]:
+        """With dropout off, and the count of trained tokens."""
         was_training = self._model.training
         self._model.eval()
         try:
             total = torch.zeros((), dtype=torch.float64, device=self._model.device)
             tokens = 0
             for batch in batches:
-                total += self.summed_loss(batch)
+                total += loss_of(batch)
                 tokens += batch.trained_tokens
-                advance(batch.tokens)
-            return total.item() / tokens if tokens else math.nan
+            return total.item(), tokens
         finally:
             self._model.train(was_training)
 
@@ -101,7 +124,9 @@ class Scorer:
         if not self.packs:
             return torch.cat([run(row) for row in inputs.split(row_lengths, dim=1)])
         positions = np.concatenate([np.arange(length) for length in row_lengths])
-        return run(inputs, position_ids=self._tensor(positions[None]), row_lengths=row_lengths)
+        return run(
+            inputs, position_ids=self._tensor(positions[None]), rows=packing.Rows(row_lengths)
+        )
 
     @torch.no_grad()
     def _try_shortcuts(self, longest_row: int) -> None:
@@ -134,10 +159,13 @@ class Scorer:
 
     def _precision(self) -> torch.autocast:
         is_mixed = self._dtype != torch.float32
-        return torch.autocast(self._model.device.type, self._dtype, enabled=is_mixed)
+        return torch.autocast(self._model.device.type, self._dtype, is_mixed, self._keeps_casts)
 
     def _tensor(self, array: Any) -> Tensor:
-        return torch.from_numpy(array).to(self._model.device)
+        tensor, device = torch.from_numpy(array), self._model.device
+        if device.type == "cpu":
+            return tensor
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -6,9 +6,13 @@ time, and cannot be interrupted although on a CPU it may need many seconds.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from trainer.engine.spread import Spread
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
@@ -26,31 +30,37 @@ def orthogonalise(matrices: Tensor, check_stop: Callable[[], None]) -> Tensor:
     return x
 
 
+class Whole(NamedTuple):
+    """Of a matrix, of which this process may hold only some rows."""
+
+    shape: torch.Size
+    fan_in: int  # its layout does not tell
+
+
 class Muon:
     def __init__(
         self,
-        fan_ins: Mapping[Tensor, int],
+        matrices: Mapping[Tensor, Whole],
         momentum: float,
         weight_decay: float,
         dtype: torch.dtype,
+        spread: Spread,
     ) -> None:
-        """`fan_ins` maps each matrix to its input width, which its layout does not tell."""
         self.state: dict[Tensor, dict[str, Tensor]] = {
-            weight: {"momentum": torch.zeros_like(weight)} for weight in fan_ins
+            weight: {"momentum": torch.zeros_like(weight)} for weight in matrices
         }
+        self._matrices = matrices
         self._momentum = momentum
         self._weight_decay = weight_decay
         self._dtype = dtype
-        self._gains = {
-            weight: max(1, weight.numel() / fan_in**2) ** 0.5 for weight, fan_in in fan_ins.items()
-        }
+        self._spread = spread
         by_shape = defaultdict(list)
-        for weight in fan_ins:
-            by_shape[_wide(weight).shape].append(weight)
+        for weight, whole in matrices.items():
+            by_shape[min(whole.shape), max(whole.shape)].append(weight)
         self._batches = [
             weights[first : first + count]
-            for shape, weights in by_shape.items()
-            for count in [max(1, _VALUES_PER_BATCH // shape.numel())]
+            for (rows, columns), weights in by_shape.items()
+            for count in [spread.team.size * max(1, _VALUES_PER_BATCH // (rows * columns))]
             for first in range(0, len(weights), count)
         ]
 
@@ -59,17 +69,23 @@ class Muon:
         """All the slow work comes first and changes nothing, so `check_stop` may raise."""
         updates: list[tuple[Tensor, Tensor]] = []
         for weights in self._batches:
-            # Nesterov's look-ahead, written in terms of the momentum before this step.
-            ahead = [
-                _wide(_gradient(weight).lerp(self.state[weight]["momentum"], self._momentum**2))
-                for weight in weights
-            ]
-            directions = orthogonalise(torch.stack(ahead).to(self._dtype), check_stop)
-            updates += zip(weights, directions, strict=True)
+            stack = torch.stack([_wide(self._ahead(weight)) for weight in weights])
+            directions = self._spread.share_out(
+                partial(orthogonalise, check_stop=check_stop), stack
+            )
+            for weight, wide in zip(weights, directions, strict=True):
+                is_wide = wide.shape == self._matrices[weight].shape
+                updates.append((weight, self._spread.part(wide if is_wide else wide.T)))
         for weight, direction in updates:
+            shape, fan_in = self._matrices[weight]
             self.state[weight]["momentum"].lerp_(_gradient(weight), 1 - self._momentum)
             weight.mul_(1 - rate * self._weight_decay)
-            _wide(weight).add_(direction, alpha=-rate * self._gains[weight])
+            weight.add_(direction, alpha=-rate * max(1, shape.numel() / fan_in**2) ** 0.5)
+
+    def _ahead(self, weight: Tensor) -> Tensor:
+        """Nesterov's look-ahead, written in terms of the momentum before this step."""
+        ahead = _gradient(weight).lerp(self.state[weight]["momentum"], self._momentum**2)
+        return self._spread.whole(ahead.to(self._dtype), self._matrices[weight].shape)
 
 
 def _wide(matrix: Tensor) -> Tensor:

@@ -7,41 +7,45 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trainer.engine.muon import Muon
+from trainer.engine.muon import Muon, Whole
+from trainer.engine.spread import Spread
 from trainer.settings.training import OptimizerSettings
 
 
 class Optimizer:
-    def __init__(
-        self, model: PreTrainedModel, settings: OptimizerSettings, dtype: torch.dtype
-    ) -> None:
-        self.weights = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        # Made once: gradients that come and go between activations fragment the heap.
-        self.gradients = [torch.zeros_like(weight) for weight in self.weights.values()]
-        for weight, gradient in zip(self.weights.values(), self.gradients, strict=True):
-            weight.grad = gradient
-        hidden = _hidden_matrices(model) if settings.optimizer == "muon" else {}
+    def __init__(self, spread: Spread, settings: OptimizerSettings, dtype: torch.dtype) -> None:
+        model = spread.model
+        parts: dict[Tensor, Tensor] = {each: spread.local(each) for each in spread.trained.values()}
+        self.weights = {name: parts[each] for name, each in spread.trained.items()}
+        fan_ins = _hidden_matrices(model) if settings.optimizer == "muon" else {}
+        hidden = {parts[each]: Whole(each.shape, fan_in) for each, fan_in in fan_ins.items()}
         # float16 has too little range for Newton-Schulz.
         muon_dtype = dtype if dtype == torch.bfloat16 else torch.float32
-        self._muon = Muon(hidden, settings.muon_momentum, settings.weight_decay, muon_dtype)
+        self._muon = Muon(hidden, settings.muon_momentum, settings.weight_decay, muon_dtype, spread)
         self._muon_multiplier = settings.muon_lr_multiplier
 
         embedding = getattr(model.get_input_embeddings(), "weight", None)
         groups: dict[tuple[float, float], list[Tensor]] = {}
-        for weight in self.weights.values():
+        for whole, weight in parts.items():
             if weight not in hidden:
-                multiplier = settings.embedding_lr_multiplier if weight is embedding else 1.0
+                multiplier = settings.embedding_lr_multiplier if whole is embedding else 1.0
                 decay = settings.weight_decay if weight.ndim >= 2 else 0.0
                 groups.setdefault((multiplier, decay), []).append(weight)
         described = [
             {"params": weights, "multiplier": multiplier, "weight_decay": decay}
             for (multiplier, decay), weights in groups.items()
         ]
+        is_on_gpu = model.device.type == "cuda"
         self._rest = (
-            torch.optim.SGD(described, momentum=settings.momentum)
+            torch.optim.SGD(described, momentum=settings.momentum, fused=is_on_gpu or None)
             if settings.optimizer == "sgd"
             else torch.optim.AdamW(described, betas=(settings.beta1, settings.beta2), fused=True)
         )
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        """Asked for each time, since DDP moves them into its buckets."""
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
 
     def step(self, rate: float, check_stop: Callable[[], None]) -> None:
         """Update the weights. If `check_stop` raises, nothing has changed."""

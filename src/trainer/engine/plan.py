@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from trainer.host import devices, memory
+from trainer.host.team import Team
 from trainer.host.units import format_bytes, format_limit
 from trainer.models.footprint import Footprint, RowSizes
 from trainer.settings.declare import flag
@@ -17,8 +18,8 @@ from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
 
-# The libraries, or on a GPU its context and workspaces.
-_BASE_BYTES = 450 << 20
+# The libraries, or on a GPU its context, workspaces and a chunk of logits.
+_BASE_BYTES = {"cpu": 450 << 20, "cuda": 1536 << 20}
 # What the first step adds to the process besides tensors: kernels, and their buffers.
 _WARM_UP_BYTES = 48 << 20
 # Float32 weights, gradients, and two values of optimizer state or scratch.
@@ -27,6 +28,12 @@ _COST_OF_RECOMPUTING = 0.4
 # What a pass costs whatever its size, in tokens. Over 16 times that, a larger pass gains nothing.
 _COST_OF_A_PASS = {"resident": 64, "streamed": 128, "from disk": 256}
 _GPU_FACTOR = 8
+# A GPU multiplies far faster than weights can reach it.
+_COST_OF_STREAMING = {"cpu": 0.01, "cuda": 2.0}
+_COST_OF_SHARDING = 0.3
+_BYTES_PER_NF4_PARAMETER = 0.5 + 4 / 64
+# After a step did not fit, this much of what the plan could do without is kept.
+_SHARE_AFTER_OVERFLOW = 0.5
 _PASS_GRAIN = 64
 
 log = logging.getLogger(__name__)
@@ -37,6 +44,11 @@ class Plan:
     weights: str
     tokens_per_pass: int
     recomputed_layers: int
+    parallel: str  # auto in one process
+
+
+def _is_possible(plan: Plan) -> bool:
+    return (plan.weights, plan.parallel) != ("streamed", "fsdp")
 
 
 class Planner:
@@ -47,6 +59,7 @@ class Planner:
         rows: RowSizes,
         device: str,
         dtype: str,
+        team: Team | None = None,
     ) -> None:
         self._resolved = resolved
         self._settings = resolved.settings
@@ -54,15 +67,24 @@ class Planner:
         self._rows = rows
         self._device = device
         self._dtype = dtype
-        self.allowed = devices.memory_of(device, self._settings.memory_limit)
+        team = team or Team()
+        self._processes = team.size
+        self._sequences = math.ceil(self._settings.sequences_per_step / team.size)  # of a process
+        self._is_nf4 = getattr(self._settings, "quantize_base", None) == "nf4"
+        self.allowed = devices.memory_of(device, self._settings.memory_limit, team.local_size)
         held = memory.resident_memory() + _WARM_UP_BYTES if device == "cpu" else 0
-        self._base = max(_BASE_BYTES, held)
+        self._base = max(_BASE_BYTES[device], held)
 
-    def choose(self, before: Mapping[str, Any]) -> Plan:
-        """`before` holds the settings of the run that goes on, whose plan stays if it fits."""
-        plans = self._fastest_first
+    def choose(self, before: Mapping[str, Any], ceiling: int | None = None) -> Plan:
+        """`before` holds the settings of the run that goes on, whose plan stays if it fits.
+
+        `ceiling` is what `ceiling_below` said of a plan that turned out too large.
+        """
+        plans, base = self._fastest_first, _BASE_BYTES[self._device]
+        if ceiling is not None:
+            return next((each for each in plans if self._own_bytes(each) <= ceiling), self.least())
         # Only the size of a pass changes rounding, so it must not hang on a reading of memory.
-        usual = (each for each in plans if _BASE_BYTES + self._own_bytes(each) <= self.allowed)
+        usual = (each for each in plans if base + self._own_bytes(each) <= self.allowed)
         wanted = self._as_before(before) if before else next(usual, plans[0])
         similar = (each for each in plans if each.tokens_per_pass == wanted.tokens_per_pass)
         for plan in itertools.chain([wanted], similar, plans):
@@ -76,6 +98,11 @@ class Planner:
             return least
         raise self._refusal(needed)
 
+    def ceiling_below(self, plan: Plan) -> int | None:
+        """None where no plan is smaller."""
+        least, own = self._own_bytes(self.least()), self._own_bytes(plan)
+        return least + int(_SHARE_AFTER_OVERFLOW * (own - least)) if own > least else None
+
     def least(self) -> Plan:
         return min(self._fastest_first, key=self.peak_bytes)
 
@@ -87,42 +114,77 @@ class Planner:
 
     def describe(self, plan: Plan) -> str:
         weights = f"weights {plan.weights}, " if self._footprint.frozen else ""
+        spread = f"{plan.parallel} over {self._processes} processes, " * (self._processes > 1)
         return (
-            f"{weights}{plan.tokens_per_pass:,} tokens a pass, "
+            f"{spread}{weights}{plan.tokens_per_pass:,} tokens a pass, "
             f"{plan.recomputed_layers} of {self._footprint.layers} layers recomputed"
         )
 
     def _own_bytes(self, plan: Plan) -> int:
-        footprint, settings = self._footprint, self._settings
-        tokens = min(plan.tokens_per_pass, settings.sequences_per_step * settings.seq_len)
+        footprint = self._footprint
+        tokens = min(plan.tokens_per_pass, self._sequences * self._settings.seq_len)
         tokens = max(tokens, self._rows.longest)
-        return (
-            _BYTES_PER_PARAMETER * footprint.trained_parameters
-            + (footprint.frozen.held_bytes(plan.weights, self._dtype) if footprint.frozen else 0)
-            + footprint.scratch_bytes
-            + footprint.activation_bytes(tokens, plan.recomputed_layers)
-        )
+        activations = footprint.activation_bytes(tokens, plan.recomputed_layers)
+        is_plain = not footprint.frozen or plan.parallel == "fsdp"
+        if self._device == "cuda" and self._dtype != "float32" and is_plain:
+            # The narrowed copy of a weight is kept for the backward pass, sharded or not.
+            activations += int(2 * footprint.in_layers * (1 - self._recomputed_share(plan)))
+        return self._state_bytes(plan) + footprint.scratch_bytes + activations
+
+    def _state_bytes(self, plan: Plan) -> int:
+        footprint, frozen = self._footprint, self._footprint.frozen
+        trained = _BYTES_PER_PARAMETER * footprint.trained_parameters
+        outside = (frozen or footprint).parameters - footprint.in_layers
+        if plan.parallel == "fsdp":
+            # Gathered with their gradients: all that is outside the layers, and two of those.
+            gathered = 8 * (outside + 2 * footprint.in_layers // footprint.layers)
+            return (
+                trained + 4 * (frozen.parameters if frozen else 0)
+            ) // self._processes + gathered
+        if frozen is None:
+            return trained
+        held = frozen.held_bytes(plan.weights, self._dtype)
+        if self._is_nf4:
+            packed = int(_BYTES_PER_NF4_PARAMETER * footprint.in_layers)
+            held = held * outside // frozen.parameters + packed + frozen.streamed_bytes
+        return trained + held
+
+    def _recomputed_share(self, plan: Plan) -> float:
+        return plan.recomputed_layers / self._footprint.layers
 
     @cached_property
     def _fastest_first(self) -> list[Plan]:
-        choices = itertools.product(self._weights(), self._pass_sizes(), self._recomputed())
-        return sorted(itertools.starmap(Plan, choices), key=self._cost)
+        choices = self._weights(), self._pass_sizes(), self._recomputed(), self._parallel()
+        plans = itertools.starmap(Plan, itertools.product(*choices))
+        return sorted(filter(_is_possible, plans), key=self._cost)
 
     def _weights(self) -> list[str]:
         frozen, asked = self._footprint.frozen, getattr(self._settings, "weights", "auto")
         if asked != "auto":
             return [asked]
-        return ["resident", "streamed"] if frozen and not frozen.obstacle else ["resident"]
+        can_stream = frozen and not (frozen.obstacle or self._is_nf4)
+        return ["resident", "streamed"] if can_stream else ["resident"]
+
+    def _parallel(self) -> list[str]:
+        if self._processes == 1:
+            return ["auto"]
+        if self._settings.parallel != "auto":
+            return [self._settings.parallel]
+        return ["ddp", "fsdp"] if self._footprint.in_layers and not self._is_nf4 else ["ddp"]
 
     def _pass_sizes(self) -> list[int]:
         settings, longest = self._settings, self._rows.longest
         if settings.tokens_per_pass:
             return [settings.tokens_per_pass]
+        most = 16 * self._pass_cost("from disk")
         if not self._footprint.frozen:
-            halved = (settings.batch_size >> n for n in range(settings.batch_size.bit_length()))
-            return [rows * settings.seq_len for rows in halved]
+            rows = min(settings.batch_size, self._sequences)
+            if self._device == "cuda" and not self._resolved.is_given("batch_size"):
+                while 2 * rows <= min(self._sequences, most // settings.seq_len):
+                    rows *= 2
+            return [(rows >> n) * settings.seq_len for n in range(rows.bit_length())]
         grain = _PASS_GRAIN * (1 if self._device == "cpu" else _GPU_FACTOR)
-        most = min(longest * settings.sequences_per_step, 16 * self._pass_cost("from disk"))
+        most = min(longest * self._sequences, most)
         grains = range(longest // grain + 1, math.ceil(most / grain) + 1)
         return [longest, *(count * grain for count in grains)]
 
@@ -142,11 +204,13 @@ class Planner:
         if frozen:
             # A pass is left half a row short on average, and a step's last may be nearly empty.
             rows = max(1, tokens // self._rows.longest, tokens / self._rows.mean - 0.5)
-            per_step = self._settings.sequences_per_step
+            per_step = self._sequences
             tokens = min(16 * per_pass, per_step * self._rows.mean / math.ceil(per_step / rows))
-        share = plan.recomputed_layers / self._footprint.layers
-        is_streamed = plan.weights == "streamed"
-        return (1 + _COST_OF_RECOMPUTING * share) * (1 + per_pass / tokens) + 0.01 * is_streamed
+        cost = (1 + _COST_OF_RECOMPUTING * self._recomputed_share(plan)) * (1 + per_pass / tokens)
+        is_streamed, is_sharded = plan.weights == "streamed", plan.parallel == "fsdp"
+        return (
+            cost + _COST_OF_STREAMING[self._device] * is_streamed + _COST_OF_SHARDING * is_sharded
+        )
 
     def _pass_cost(self, kind: str) -> int:
         return _COST_OF_A_PASS[kind] * (1 if self._device == "cpu" else _GPU_FACTOR)
@@ -154,6 +218,8 @@ class Planner:
     def _as_before(self, before: Mapping[str, Any]) -> Plan:
         resolved, settings = self._resolved, self._settings
         kept = {"weights": before.get("weights", "resident")} if len(self._weights()) > 1 else {}
+        if before.get("parallel") in self._parallel():
+            kept["parallel"] = before["parallel"]
         is_same_batch = all(
             before[key] == getattr(settings, key) for key in ("batch_size", "seq_len")
         )
@@ -162,11 +228,18 @@ class Planner:
         if not any(map(resolved.is_asked, ("recomputed_layers", "gradient_checkpointing"))):
             everywhere = before["gradient_checkpointing"] * self._footprint.layers
             kept["recomputed_layers"] = before.get("recomputed_layers", everywhere)
-        return dataclasses.replace(self.fastest(), **kept)
+        plan = dataclasses.replace(self.fastest(), **kept)
+        return plan if _is_possible(plan) else dataclasses.replace(plan, weights="resident")
 
     def _refusal(self, needed: int) -> InputError:
         settings, frozen = self._settings, self._footprint.frozen
-        forced = ("weights", "tokens_per_pass", "recomputed_layers", "gradient_checkpointing")
+        forced = (
+            "weights",
+            "tokens_per_pass",
+            "recomputed_layers",
+            "gradient_checkpointing",
+            "parallel",
+        )
         asked = [name for name in forced if self._resolved.is_asked(name)]
         # With room for the libraries to take a little more on the next start.
         enough = format_limit(needed + (16 << 20))

@@ -14,7 +14,9 @@ from trainer.host import devices, environment, monitor
 from trainer.host.faults import explain_fault
 from trainer.host.memory import MemoryGuard
 from trainer.host.signals import TIME_LIMIT, StopRequest
+from trainer.host.team import Team
 from trainer.models.generate import Sampling
+from trainer.runs.checkpoints import Progress
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
@@ -37,24 +39,24 @@ class Session:
     folder: RunFolder
     stop: StopRequest
     display: Display
+    team: Team
 
     def train(self, start: Start, found: Manifest | None) -> None:
         """`found` is the manifest that was in the folder when `start` was decided."""
         settings = self.task.settings
         learner = self._restored_learner(start)
         recorder = Recorder(self.folder, start, self._manifest())
+        loop = Loop(self.task, learner, recorder, self.stop, self.display)
+        if not self.team.is_leader:
+            learner.state.on_leader(lambda: None)
+            loop.run(self.team.share(Progress()))
+            return
         with self.stop.when_checked(), monitor.sampling(devices.gpu_id(self.arithmetic.device)):
-            self._claim(found)
-            if settings.overwrite:
-                self.folder.clear(found)
-                self.stop.how_to_continue = "To continue, give the command without --overwrite."
-            computing = dataclasses.asdict(self.arithmetic)
-            computing |= environment.what_decides_rounding(recorder.manifest.environment)
-            progress = recorder.begin(computing, learner.save_state)
+            progress = self.team.share(self._begin(recorder, learner, found))
             show_start(self.display, self.folder, recorder.manifest, self.task.summary)
             self._start_the_clock()
             try:
-                Loop(self.task, learner, recorder, self.stop, self.display).run(progress)
+                loop.run(progress)
             except Stopped as stopped:
                 recorder.stopped(str(stopped))
                 if str(stopped) == TIME_LIMIT and recorder.manifest.step == start.step:
@@ -68,8 +70,26 @@ class Session:
                 seconds = time.monotonic() - self.stop.launched
                 if recorder.manifest.status in ("finished", "stopped"):
                     show_end(self.display, self.folder, recorder.manifest, seconds)
-        if settings.sample_tokens and self.task.tokenizer:
+        if settings.sample_tokens and learner.is_sharded:
+            log.warning("No sample: the model is sharded. `trainer sample` gives one.")
+        elif settings.sample_tokens and self.task.tokenizer:
             self._show_sample(learner, self.task.tokenizer)
+
+    def _begin(self, recorder: Recorder, learner: Learner, found: Manifest | None) -> Progress:
+        self._claim(found)
+        if self.task.settings.overwrite:
+            self.folder.clear(found)
+            self.stop.how_to_continue = "To continue, give the command without --overwrite."
+        computing = dataclasses.asdict(self.arithmetic)
+        computing |= environment.what_decides_rounding(recorder.manifest.environment)
+        begun = []
+        learner.state.on_leader(
+            lambda: begun.append(recorder.begin(computing, learner.state.save_checkpoint))
+        )
+        self.team.when_cut_short = lambda ending: recorder.cut_short(
+            ending.message.partition("\n")[0], is_failure=ending.kind != "stopped"
+        )
+        return begun[0]
 
     def _show_sample(self, learner: Learner, tokenizer: Tokenizer) -> None:
         settings = self.task.settings
@@ -92,17 +112,18 @@ class Session:
         guard = MemoryGuard(self.task.settings.memory_limit if is_on_cpu else None)
 
         def check() -> None:
-            self.stop.check()
-            guard.check()
+            if self.team.is_leader:
+                self.stop.check()
+                guard.check()
 
-        learner = Learner(self.task, self.arithmetic, check)
+        learner = Learner(self.task, self.arithmetic, self.team, check)
         if start.checkpoint:
             with_optimizer = not (start.origin and start.origin["reset_optimizer"])
             saved_by = start.checkpoint.manifest.settings["optimizer"]
             if with_optimizer and saved_by != self.task.settings.optimizer:
                 log.warning("The checkpoint's optimizer is %s: its state is dropped.", saved_by)
                 with_optimizer = False
-            learner.load_state(start.checkpoint.path, with_optimizer=with_optimizer)
+            learner.state.load(start.checkpoint.path, with_optimizer=with_optimizer)
         return learner
 
     def _manifest(self) -> Manifest:
@@ -111,7 +132,7 @@ class Session:
             pipeline=self.pipeline,
             settings=self.task.settings.as_dict(),
             inputs=dict(self.task.inputs),
-            environment=environment.describe(gpu, self.arithmetic.threads),
+            environment=environment.describe(gpu, self.arithmetic.threads, self.team.size),
         )
 
     def _claim(self, found: Manifest | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainer.data.batch import Batch
+from trainer.data.batch import Batch, Passes
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine import schedules
 from trainer.export.folder import ModelFolder
@@ -72,11 +72,11 @@ class Task(ABC):
         """The model before step 1. What is trained, and saved, is what requires a gradient."""
 
     @abstractmethod
-    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+    def batches(self, step: int, passes: Passes) -> Iterable[Batch]:
         """The passes of a step, counted from 1. They follow from the seed and the step alone."""
 
     @abstractmethod
-    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
+    def evaluation(self, passes: Passes, step: int) -> Mapping[str, Iterable[Batch]]:
         """Fixed batches by the name of their metric, after that many steps."""
 
     def position(self, step: int) -> Position:

@@ -71,6 +71,8 @@ def _compare(source: ModelSource, longest_row: int) -> Verdict:
     ).eval()
     _randomise(own)
     with tempfile.TemporaryDirectory() as folder:
+        # Among several processes, transformers would have only the first one save.
+        own.should_save_on_this_rank = lambda _: True
         own.save_pretrained(folder)
         copy = ModelSource(Path(folder), trust_remote_code=source.trust_remote_code)
         vars(copy)["config"] = config  # so that code which came with the model is found again

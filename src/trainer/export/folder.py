@@ -34,7 +34,7 @@ class ModelFolder:
             model.save_pretrained(folder)
         finally:
             model.generation_config = generation
-        self._save_description(folder, model)
+        self.save_description(folder, model)
 
     def save_trained(self, folder: Path, model: "PreTrainedModel") -> None:
         """The trained weights in one file, and enough beside them to open as a model too."""
@@ -47,14 +47,14 @@ class ModelFolder:
             is_shared = holders[each.untyped_storage().data_ptr()] > 1
             weights[name] = (each.clone() if is_shared else each).contiguous()
         save_file(weights, folder / self.weights_file, metadata={"format": "pt"})
-        self._save_description(folder, model)
+        self.save_description(folder, model)
 
     def trained(self, model: "PreTrainedModel") -> Mapping[str, "Tensor"]:
         """By their keys in that file."""
         weights = model.named_parameters()
         return {self.key_prefix + name: each for name, each in weights if each.requires_grad}
 
-    def _save_description(self, folder: Path, model: "PreTrainedModel") -> None:
+    def save_description(self, folder: Path, model: "PreTrainedModel") -> None:
         self._save_config(folder, model)
         if self._tokenizer:
             self._tokenizer.save(folder)

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainer.data.records.chat import ChatFormat
 from trainer.data.tokenizer import Tokenizer
 from trainer.export.destination import Destination
+from trainer.export.tensor_file import Listed, header
 from trainer.export.weights import BLOCK_ELEMENTS, SavedWeights, Weight, require_in_range
 from trainer.models.adapters import SavedAdapter
 from trainer.models.source import GENERATION_CONFIG, ModelSource
@@ -75,24 +76,18 @@ class MergedFolder:
         return config
 
     def _write_weights(self, destination: Destination) -> None:
-        """safetensors' own writer wants all tensors in memory. Its format is a JSON header."""
         weights = sorted(self._weights.by_key.items(), key=lambda item: self._order(*item))
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        size = 0
+        listed = []
         for key, weight in weights:
             stored, dtype = weight.stored, self._dtype_of(weight)
-            end = size + (math.prod(stored.shape) * dtype.itemsize if dtype else stored.size)
+            size = math.prod(stored.shape) * dtype.itemsize if dtype else stored.size
             kind = self._quantize.upper() if self._quantize and dtype else stored.type_name
-            header[key] = {"dtype": kind, "shape": stored.shape, "data_offsets": [size, end]}
-            size = end
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        destination.begin(WEIGHTS).write_bytes(len(text).to_bytes(8, "little") + text)
+            listed.append(Listed(key, kind, stored.shape, size))
+        destination.begin(WEIGHTS).write_bytes(header(listed))
         blocks = (block for key, weight in weights for block in self._data(key, weight))
-        destination.append(WEIGHTS, blocks, size)
+        destination.append(WEIGHTS, blocks, sum(each.size for each in listed))
 
     def _order(self, key: str, weight: Weight) -> tuple[int, str]:
-        """Wider types first, which keeps each tensor aligned."""
         dtype, stored = self._dtype_of(weight), weight.stored
         return -(dtype.itemsize if dtype else stored.size // max(1, math.prod(stored.shape))), key
 

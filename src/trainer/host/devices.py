@@ -1,9 +1,11 @@
 """The device that computes, and what it can do."""
 
 import time
+import warnings
 
 import torch
 
+from trainer.host import gpus
 from trainer.host.memory import available_memory
 from trainer.settings.errors import InputError
 from trainer.settings.training import image_name
@@ -13,7 +15,8 @@ _LEAST_WIDTH_FOR_BFLOAT16 = 512
 
 
 def has_gpu() -> bool:
-    return torch.cuda.is_available()
+    with warnings.catch_warnings(action="ignore"):  # `why_none_is_visible` says it better
+        return torch.cuda.is_available()
 
 
 def choose_device(asked: str) -> str:
@@ -23,11 +26,24 @@ def choose_device(asked: str) -> str:
         if torch.version.cuda is None:
             cause = f"the {image_name()} image" if image_name() else "this build of PyTorch"
             raise InputError(f"--device cuda: {cause} has no GPU support.", "Pass --device cpu.")
-        raise InputError(
-            "--device cuda: no GPU is visible.",
-            "Check the driver with nvidia-smi, give a container --gpus all, or pass --device cpu.",
-        )
+        raise gpus.why_none_is_visible(torch.version.cuda)
     return asked
+
+
+def count_gpus() -> int:
+    return torch.cuda.device_count()
+
+
+def take_gpu(index: int) -> None:
+    """Make it this process's own."""
+    if index >= count_gpus():
+        raise InputError(
+            f"Each process needs a GPU of its own, and this machine shows {count_gpus()}.",
+            "Start fewer processes, or pass --device cpu.",
+        )
+    card = torch.cuda.get_device_properties(index)
+    gpus.require_new_enough(card.name, (card.major, card.minor), torch.cuda.get_arch_list())
+    torch.cuda.set_device(index)
 
 
 def best_dtype(device: str, width: int) -> str:
@@ -56,12 +72,15 @@ def gpu_name(device: str) -> str | None:
 
 def gpu_id(device: str) -> str | None:
     """As nvidia-smi knows it, whatever CUDA_VISIBLE_DEVICES hides."""
-    return f"GPU-{torch.cuda.get_device_properties(0).uuid}" if device == "cuda" else None
+    return f"GPU-{torch.cuda.get_device_properties(None).uuid}" if device == "cuda" else None
 
 
-def memory_of(device: str, limit: int | None) -> int:
-    is_gpu = device == "cuda"
-    size: int = torch.cuda.get_device_properties(0).total_memory if is_gpu else available_memory()
+def memory_of(device: str, limit: int | None, processes: int = 1) -> int:
+    """For each of that many processes on this machine."""
+    if device == "cuda":
+        size: int = torch.cuda.get_device_properties(None).total_memory
+    else:
+        size = available_memory() // processes
     return min(size, limit or size)
 
 

@@ -13,7 +13,7 @@ from trainer.settings.training import image_name
 _PACKAGES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "datasets")
 
 
-def describe(gpu: str | None, threads: int) -> dict[str, Any]:
+def describe(gpu: str | None, threads: int, processes: int) -> dict[str, Any]:
     """Only named facts are recorded, never the process's variables, which may hold secrets."""
     packages = {"trainer-images": __version__}
     for name in _PACKAGES:
@@ -27,7 +27,7 @@ def describe(gpu: str | None, threads: int) -> dict[str, Any]:
         "cpu": cpu_name(),
         "gpu": gpu,
         "threads": threads,
-        "processes": 1,
+        "processes": processes,
     }
 
 

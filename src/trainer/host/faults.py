@@ -2,10 +2,12 @@
 
 import errno
 import os
+import re
 
-from trainer.settings.errors import InputError, TrainerError, first_line
+from trainer.settings.errors import InputError, LostPeerError, TrainerError, first_line
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OF_PEERS = ("third_party/gloo", "Gloo ", "NCCL ")
 _NO_MEMORY = ("can't allocate memory", "out of memory")
 
 
@@ -27,6 +29,15 @@ def explain_fault(error: BaseException) -> TrainerError | None:
             "Saved work is intact. Run it again with more memory, a lower --tokens-per-pass "
             "or --gradient-checkpointing.",
         )
+    if isinstance(error, RuntimeError) and (
+        type(error).__name__.startswith("Dist") or any(mark in text for mark in _OF_PEERS)
+    ):
+        return LostPeerError(f"Contact with another process was lost: {_plain(first_line(error))}")
+    if "does not have a deterministic implementation" in text:
+        return InputError(
+            f"This model uses {text.split(maxsplit=1)[0]}, which has no deterministic kernel here.",
+            "Pass --no-deterministic. A run will then not repeat to the bit.",
+        )
     if isinstance(error, PermissionError):
         return InputError(
             f"User {os.getuid()} may not use {error.filename}: {error.strerror}.",
@@ -42,3 +53,8 @@ def explain_fault(error: BaseException) -> TrainerError | None:
         problem = f"{error.filename or 'Reading or writing failed'}: {error.strerror}."
         return InputError(problem) if is_path_wrong else TrainerError(problem)
     return None
+
+
+def _plain(line: str) -> str:
+    """Without gloo's source file, and its advice on debugging."""
+    return re.sub(r"^\[.*?\] | This is typically.*", "", line)

@@ -16,7 +16,9 @@ from trainer.settings.errors import EXIT_STOPPED, Stopped
 
 TIME_LIMIT, SEGMENT_LIMIT = "--max-time", "--max-segments"
 
-Farewell = Callable[[str], None]
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+Farewell = Callable[[str], object]
 
 
 class StopRequest:
@@ -27,6 +29,8 @@ class StopRequest:
         self.passed_over: str | None = None
         self.how_to_continue = "Give the same command again to continue."
         self.segments_left: int | None = None
+        # Where another process decides when to stop, requests go there instead.
+        self.relay: Callable[[str], None] | None = None
         self._wants_save = False
         self._reason: str | None = None
         self._farewells: list[Farewell | None] = [None]  # the innermost last
@@ -34,9 +38,9 @@ class StopRequest:
 
     def listen(self) -> None:
         """Take over the signals. Call this first of all, from the main thread."""
-        signals = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup still holds
-            signals.append(signal.SIGHUP)
+        signals = list(SIGNALS)
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup still holds
+            signals.remove(signal.SIGHUP)
         read_end, write_end = os.pipe()
         os.set_blocking(write_end, False)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
@@ -45,6 +49,12 @@ class StopRequest:
         threading.Thread(target=self._watch, args=(read_end, signals), daemon=True).start()
         # The entrypoint blocks them, since process 1 loses a signal that comes before its handler.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+    def request(self, reason: str) -> None:
+        with self._switching:
+            if self._reason in (None, "SIGINT"):  # only that one may lead to a restart
+                self._reason = reason
+            self._leave_if_asked()
 
     def check(self) -> None:
         """Raise Stopped if a stop was asked for."""
@@ -89,10 +99,7 @@ class StopRequest:
             if number == signal.SIGUSR1:
                 self._wants_save = True
             elif number in signals:
-                with self._switching:
-                    if self._reason in (None, "SIGINT"):  # only that one may lead to a restart
-                        self._reason = signal.Signals(number).name
-                    self._leave_if_asked()
+                (self.relay or self.request)(signal.Signals(number).name)
 
     def _leave_if_asked(self) -> None:
         if self._reason is not None and self._farewells[-1] is not None:

@@ -12,7 +12,7 @@ from trainer.settings.training import image_name
 
 RUN_CACHE = ".cache"
 PREPARED, HASHES = "prepared", "hashes"
-_PARTS = (PREPARED, HASHES, "tmp", "huggingface", "inductor")
+_PARTS = (PREPARED, HASHES, "tmp", "huggingface", "inductor", "triton")
 
 
 def require_writable(folder: Path, flag: str = "--out") -> None:
@@ -67,10 +67,18 @@ def cache_folder(out: Path | None = None) -> Iterator[Path]:
         with _undone_on_bad_input(out / RUN_CACHE):
             yield _adopt(out / RUN_CACHE)
     else:
-        places = (os.environ.get("TMPDIR"), "/tmp", "/dev/shm", "/output")
-        parent = next((place for place in places if place and os.access(place, os.W_OK)), None)
-        with tempfile.TemporaryDirectory(prefix=".trainer-", dir=parent) as temporary:
-            yield _adopt(Path(temporary))
+        with scratch_folder() as temporary:
+            yield _adopt(temporary)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    places = (os.environ.get("TMPDIR"), "/tmp", "/dev/shm", "/output")
+    parent = next((place for place in places if place and os.access(place, os.W_OK)), None)
+    with tempfile.TemporaryDirectory(
+        prefix=".trainer-", dir=parent, ignore_cleanup_errors=True
+    ) as temporary:
+        yield Path(temporary)
 
 
 def _shared_cache() -> Path | None:

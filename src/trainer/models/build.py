@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 
+from trainer.models.packing import ROW_ATTENTION
 from trainer.settings.gpt import ModelSettings
 
 _EMBEDDING_STD = 0.02
@@ -19,6 +20,8 @@ def build_model(
     build = _modern if shape.arch == "modern" else _gpt2
     model = build(shape, context, vocab_size, end_id)
     _initialise(model, shape, seed)
+    # transformers' own kind looks for packed rows in each pass, for which it waits for the GPU.
+    model.set_attn_implementation(ROW_ATTENTION)
     return model
 
 

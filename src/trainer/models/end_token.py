@@ -30,6 +30,8 @@ def warn_if_unknown(model: PreTrainedModel, end_id: int, end_token: str) -> None
 def _is_untrained(model: PreTrainedModel, token: int) -> bool:
     """Reserved tokens lie side by side, and those never trained have rows of zero, or all alike."""
     head = cast(Any, model).get_output_embeddings()
+    if head.weight.is_meta:
+        return False
     near = range(max(0, token - _NEIGHBOURS), min(len(head.weight), token + _NEIGHBOURS))
     ids = torch.tensor([token, *(each for each in near if each != token)], device=model.device)
     rows = head.matrix.rows(ids) if isinstance(head, FrozenLinear) else head.weight[ids]

@@ -48,6 +48,7 @@ class Footprint:
     scratch_bytes: int = 0  # whatever the size of the pass
     slack: float = 1.5  # the allocator holds more than is live
     frozen: Frozen | None = None
+    in_layers: int = 0  # parameters; 0 where that is unknown, and it cannot be sharded
 
     @property
     def trained_parameters(self) -> int:
@@ -81,17 +82,20 @@ def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footpr
         activations_of_head=3 * vocab_size,
         flops_per_token=6 * (shape.n_layer * (matrices + width * context) + vocab_size * width),
         muon_flops=27 * shape.n_layer * matrices * width,
+        in_layers=shape.n_layer * (matrices + vectors),
     )
 
 
 def config_footprint(source: ModelSource, context: int) -> Footprint:
     """For any transformers model whose logits are computed in chunks."""
     from trainer.models.frozen import empty_model
+    from trainer.models.layers import layers_of
 
     config = source.config.get_text_config()
     width, layers = config.hidden_size, config.num_hidden_layers
     mlp = getattr(config, "intermediate_size", None)
-    parameters = empty_model(source.config, source).num_parameters()
+    model = empty_model(source.config, source)
+    parameters = model.num_parameters()
     return Footprint(
         parameters=parameters,
         layers=layers,
@@ -101,4 +105,5 @@ def config_footprint(source: ModelSource, context: int) -> Footprint:
         flops_per_token=6 * (parameters + layers * width * context),
         # The gradients of the head and the embedding before they are added up, and a chunk.
         scratch_bytes=2 * 4 * config.vocab_size * width + (200 << 20),
+        in_layers=sum(each.numel() for layer in layers_of(model) for each in layer.parameters()),
     )

@@ -16,7 +16,9 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.host.memory import cacheable_bytes
 from trainer.models import hub
+from trainer.models.layers import layers_of
 from trainer.models.matrices import HeldMatrix, Matrix, StreamedMatrix, TileReader
+from trainer.models.nf4 import Nf4Matrix
 from trainer.models.source import GENERATION_CONFIG, ModelSource
 from trainer.models.stored import StoredTensor, stored_tensors
 from trainer.settings.errors import InputError
@@ -113,7 +115,7 @@ def empty_model(config: PretrainedConfig, source: ModelSource) -> PreTrainedMode
 def open_frozen(
     source: ModelSource, weights: str, dtype: torch.dtype, device: str
 ) -> PreTrainedModel:
-    """`weights` is resident or streamed, and `dtype` is what it will mostly compute in."""
+    """`weights` is resident, nf4 or streamed, and `dtype` is what it will mostly compute in."""
     model = empty_model(source.config, source)
     stored = all_by_model_name(model, stored_tensors(source.weight_files()), source.name)
     reader = TileReader(device) if weights == "streamed" else None
@@ -122,6 +124,11 @@ def open_frozen(
         for file in files:
             file.bypass_cache()
     matrices: dict[StoredTensor, Matrix] = {}
+    if weights == "nf4":
+        in_layers = {each for layer in layers_of(model) for each in layer.modules()}
+        for path, module in model.named_modules():
+            if is_linear(module) and module in in_layers:
+                matrices[stored[f"{path}.weight"]] = Nf4Matrix(stored[f"{path}.weight"], device)
 
     def matrix_of(name: str) -> Matrix:
         if (each := stored[name]) not in matrices:
@@ -131,10 +138,14 @@ def open_frozen(
         return matrices[each]
 
     fill(model, matrix_of, lambda name: stored[name].read() if name in stored else None, device)
+    load_generation_config(model, source)
+    return model
+
+
+def load_generation_config(model: PreTrainedModel, source: ModelSource) -> None:
     if (source.path / GENERATION_CONFIG).is_file():
         with hub.loading(f"the model {source.name}"):
             model.generation_config = GenerationConfig.from_pretrained(source.path)
-    return model
 
 
 def fill(
@@ -144,7 +155,7 @@ def fill(
     device: str,
 ) -> None:
     """Make an empty model a frozen one. Both functions take the name of a weight."""
-    _compute_buffers(model, device)
+    compute_buffers(model, device)
     for path, module in list(model.named_modules()):
         prefix = f"{path}." if path else ""
         for name, buffer in module.named_buffers(recurse=False):
@@ -167,7 +178,7 @@ def fill(
     model.eval()
 
 
-def _compute_buffers(model: PreTrainedModel, device: str) -> None:
+def compute_buffers(model: PreTrainedModel, device: str) -> None:
     """Such as rotary frequencies, in the way that from_pretrained does it."""
     for module in model.modules():
         module.__dict__.pop("_is_hf_initialized", None)

@@ -38,8 +38,9 @@ class LoraLinear(nn.Module):
         self.base_layer = base
         self.is_transposed = is_transposed(base)
         outputs, inputs = linear_shape(base)
-        self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=self.weight.device)
-        self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=self.weight.device)
+        device = "cpu" if self.weight.is_meta else self.weight.device
+        self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=device)
+        self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=device)
         self._lora = lora
 
     @property

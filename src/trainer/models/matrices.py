@@ -1,6 +1,6 @@
 """Frozen matrices, handed out a tile of rows at a time: from memory, or from their files.
 
-Both kinds give the same tiles, so where the weights lie changes no bit of a result.
+On a CPU both kinds give the same tiles, so where the weights lie changes no bit of a result.
 """
 
 from abc import ABC, abstractmethod
@@ -58,6 +58,12 @@ class HeldMatrix(Matrix):
             part.copy_(stored.read_rows(first, torch.empty(part.shape, dtype=stored.dtype)))
         return matrix
 
+    def tiles(self, dtype: torch.dtype, purpose: str) -> Iterator[tuple[slice, Tensor]]:
+        # A GPU would wait for many small products to be launched. Logits still need their bound.
+        if self._weight.is_cuda and purpose != "loss":
+            return iter([(slice(0, self.shape[0]), self._weight.to(dtype))])
+        return super().tiles(dtype, purpose)
+
     def rows(self, ids: Tensor) -> Tensor:
         return self._weight[ids].float()
 
@@ -79,7 +85,7 @@ class TileReader:
 
     def __init__(self, device: str) -> None:
         self._thread = ThreadPoolExecutor(1, "tile-reader")
-        self._stored = [aligned_buffer(4 * TILE_VALUES) for _ in range(2)]
+        self._stored = [aligned_buffer(4 * TILE_VALUES, pinned=device == "cuda") for _ in range(2)]
         self._converted = torch.empty(4 * TILE_VALUES, dtype=torch.uint8, device=device)
         self._ahead: tuple[_Request, Future[Tensor]] | None = None
         self._last: _Request | None = None

@@ -14,20 +14,34 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 ROW_ATTENTION = "trainer_rows"
 
 
+class Rows:
+    """Not a plain tuple, for each new one of which a layer would be compiled again."""
+
+    def __init__(self, lengths: tuple[int, ...]) -> None:
+        self.lengths = lengths
+
+
 def _attend_by_row(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    row_lengths: tuple[int, ...] | None = None,
+    rows: Rows | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if row_lengths is None or len(row_lengths) == 1:
+    if rows is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    rows = zip(*(each.split(row_lengths, dim=2) for each in (query, key, value)), strict=True)
-    outputs = [sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in rows]
-    return torch.cat(outputs, dim=1), None
+    return _each_row(module, (query, key, value), rows, options), None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _each_row(
+    module: nn.Module, inputs: tuple[Tensor, ...], rows: Rows, options: dict[str, Any]
+) -> Tensor:
+    parts = zip(*(each.split(rows.lengths, dim=2) for each in inputs), strict=True)
+    outputs = [sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in parts]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 AttentionInterface.register(ROW_ATTENTION, _attend_by_row)

@@ -24,8 +24,8 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _BLOCK = 4096  # reads past the cache start and end on one, in the file and in memory
 
 
-def aligned_buffer(size: int) -> Tensor:
-    buffer = torch.empty(size + 3 * _BLOCK, dtype=torch.uint8)
+def aligned_buffer(size: int, *, pinned: bool) -> Tensor:
+    buffer = torch.empty(size + 3 * _BLOCK, dtype=torch.uint8, pin_memory=pinned)
     return buffer[-buffer.data_ptr() % _BLOCK :]
 
 

@@ -1,7 +1,7 @@
 """The model that a command starts from: --model, or what --model-factory builds."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine.task import Context
@@ -12,6 +12,9 @@ from trainer.runs.checkpoints import WEIGHTS
 from trainer.settings.custom import FactorySettings
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def find_base(settings: Any, context: Context) -> ModelSource:
@@ -96,6 +99,13 @@ def model_inputs(source: ModelSource, settings: Any, context: Context) -> dict[s
     if factory := getattr(source, "factory", None):
         inputs["model_factory"] = factory.sha256
     return inputs
+
+
+def open_for_training(source: ModelSource, settings: Any, vocab_size: int = 0) -> "PreTrainedModel":
+    """`settings` hold the arithmetic that was chosen."""
+    from trainer.models.unread import open_unread
+
+    return open_unread(source, vocab_size) if settings.parallel == "fsdp" else source.load()
 
 
 def layout_of(source: ModelSource, tokenizer: Tokenizer | None) -> ModelFolder:

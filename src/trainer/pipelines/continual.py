@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from trainer.data.batch import Batch
+from trainer.data.batch import Batch, Passes
 from trainer.data.corpus import Corpus
 from trainer.data.growing_stream import Stream
 from trainer.data.growing_text import GrowingText
@@ -106,7 +106,9 @@ class ContinualTask(Task):
     def build_model(self) -> "PreTrainedModel":
         from trainer.models.adapt import adapt
 
-        return adapt(self.source.load(), 0, None, self.settings.seq_len)
+        return adapt(
+            base_model.open_for_training(self.source, self.settings), 0, None, self.settings.seq_len
+        )
 
     @property
     def layout(self) -> ModelFolder:
@@ -126,7 +128,7 @@ class ContinualTask(Task):
         rate = schedules.learning_rate(settings, within, steps)
         return max(rate * decay, min(rate, settings.min_lr))
 
-    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+    def batches(self, step: int, passes: Passes) -> Iterable[Batch]:
         settings, segment = self.settings, self._segments.at(step)
         if segment.number != self._segment_checked:
             self._stream.require_unchanged(segment.part)
@@ -139,9 +141,9 @@ class ContinualTask(Task):
         else:
             epoch, done = divmod(done, segment.steps_per_epoch)
             starts = windows.tiling_starts(done * count, count, derive_seed(seed, epoch))
-        return windows.batches(starts, tokens_per_pass)
+        return windows.batches(starts, *passes)
 
-    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
+    def evaluation(self, passes: Passes, step: int) -> Mapping[str, Iterable[Batch]]:
         val, length = self._stream.val, self.settings.seq_len
         if not val:
             return {}
@@ -154,8 +156,8 @@ class ContinualTask(Task):
         # The same windows throughout a segment, and others when validation comes round again.
         starts = own.drawn_starts(self._val_windows, derive_seed("validation", number))
         return {
-            "val_loss": own.batches(starts, tokens_per_pass),
-            "probe_loss": whole.batches(whole.fixed_starts(self._val_windows), tokens_per_pass),
+            "val_loss": own.batches(starts, *passes),
+            "probe_loss": whole.batches(whole.fixed_starts(self._val_windows), *passes),
         }
 
     def _find_tokenizer(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.data.batch import Batch
+from trainer.data.batch import Batch, Passes
 from trainer.data.streams import StreamReader
 from trainer.data.tokens import META, Split
 from trainer.data.windows import Windows
@@ -79,14 +79,14 @@ class GptTask(Task):
         settings = self.settings
         return build_model(settings, settings.seq_len, self.vocab_size, end_id, settings.seed)
 
-    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+    def batches(self, step: int, passes: Passes) -> Iterable[Batch]:
         count, windows = self.settings.sequences_per_step, self._windows["train_loss"]
         starts = windows.training_starts((step - 1) * count, count, self.settings.seed)
-        return windows.batches(starts, tokens_per_pass)
+        return windows.batches(starts, *passes)
 
-    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
+    def evaluation(self, passes: Passes, step: int) -> Mapping[str, Iterable[Batch]]:
         return {
-            name: self._windows[name].batches(starts, tokens_per_pass)
+            name: self._windows[name].batches(starts, *passes)
             for name, starts in self._fixed_starts.items()
         }
 

@@ -1,98 +1,72 @@
-"""From a pipeline's settings to its run. Until all checks have passed, --out is left as it is."""
+"""From a pipeline's settings to its run, in this process or in several."""
 
-import dataclasses
-import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from trainer.data.batch import Passes
 from trainer.engine.task import Context, Task
 from trainer.host import volumes
-from trainer.host.libraries import share_cores_if_short
 from trainer.host.signals import StopRequest
-from trainer.models.source import ModelSource, find_model
+from trainer.host.team import Team
+from trainer.models.source import find_model
+from trainer.pipelines.attempt import Attempt, with_shape_of
 from trainer.pipelines.restarts import with_restarts
+from trainer.pipelines.torchrun import count_processes, run_under_torchrun
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
-from trainer.runs.restart import Restart, Start
 from trainer.settings.declare import Kind
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
-from trainer.settings.training import TrainSettings, image_name
-
-log = logging.getLogger(__name__)
+from trainer.settings.training import TrainSettings
 
 
 def launch(
     pipeline: type[Task], resolved: Resolved[TrainSettings], stop: StopRequest, display: Display
 ) -> Resolved[TrainSettings]:
     """Train, or under --dry-run stop short of it. Returns the settings as they were settled."""
-    folder = RunFolder(Path(resolved.settings.out))
-    volumes.require_writable(folder.path)
-    if Path(resolved.settings.data).resolve() == resolved.settings.out_folder:
-        raise InputError("--data and --out are the same folder.", "Choose another --out.")
-    attempt = partial(_attempt, pipeline, folder, stop, display)
-    if resolved.settings.dry_run:
-        return attempt(resolved)
-    stop.segments_left = getattr(resolved.settings, "max_segments", None)
+    settings, folder = resolved.settings, RunFolder(Path(resolved.settings.out))
+    if settings.node_rank == 0:
+        _check_out(settings)
+    team = Team(count_processes(resolved), settings.nodes)
+    attempt = partial(Attempt(pipeline, folder, team, stop, display).lead)
+    if settings.dry_run:
+        return attempt(resolved, None)
+    if team.size > 1:
+        attempt = partial(run_under_torchrun, team.local_size, stop)
+    stop.segments_left = getattr(settings, "max_segments", None)
     try:
         return with_restarts(attempt, resolved, folder, stop, display)
     finally:
         folder.lock.release()
 
 
-def _attempt(
+def take_part(
     pipeline: type[Task],
-    folder: RunFolder,
+    team: Team,
     stop: StopRequest,
     display: Display,
     resolved: Resolved[TrainSettings],
-) -> Resolved[TrainSettings]:
-    is_dry = resolved.settings.dry_run
-    if folder.lock.path.exists() and not is_dry:
-        folder.lock.acquire()
-    restart = Restart(folder, resolved.command, resolved.settings)
-    parent = restart.parent
-    resolved = _with_shape_of(parent.manifest, resolved) if parent else resolved
-    restart.check_settings(resolved.settings)
-    before, settings = restart.settings_before, resolved.settings
-    share_cores_if_short(settings.threads or before.get("threads"))
-    with volumes.cache_folder(None if is_dry else folder.path) as cache:
-        from trainer.engine.arithmetic import choose_arithmetic, choose_device
+    ceiling: int | None,
+) -> None:
+    """As one of several processes."""
+    folder = RunFolder(Path(resolved.settings.out))
+    attempt = Attempt(pipeline, folder, team, stop, display)
+    if not team.is_leader:
+        attempt.follow(resolved)
+        return
+    _check_out(resolved.settings)
+    stop.segments_left = getattr(resolved.settings, "max_segments", None)
+    attempt.lead(resolved, ceiling)
+    folder.lock.release()
 
-        device = choose_device(resolved, before)
-        trusted = getattr(settings, "trust_remote_code", False)
-        saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
-        context = Context(device, cache, saved, before, restart.inputs_before, display)
-        task = pipeline(resolved, context)
-        fixed = {name: each for name, each in task.inputs.items() if name not in task.grown_inputs}
-        start = restart.decide(task.settings, fixed, task.steps)
-        export = None
-        if settings.export != "none":
-            from trainer.pipelines.final_export import plan_export
 
-            export = plan_export(resolved.command, task)
-        if start.is_finished and not is_dry:
-            log.info("This run has finished already: its model is in %s.", folder.model)
-            if export:
-                export.write(folder, stop, display)
-            return resolved
-        _check_start(start, task, folder)
-        arithmetic, plan = choose_arithmetic(resolved, task, device, before)
-        task.settings = arithmetic.applied_to(task.settings)
-        task.summary = {**task.summary, "memory": plan}
-        if is_dry and task.footprint.frozen:
-            log.info("The plan: %s.", plan)
-        if not is_dry:
-            from trainer.engine.session import Session
-
-            session = Session(resolved.command, task, arithmetic, folder, stop, display)
-            session.train(start, restart.found)
-            if export:
-                export.write(folder, stop, display)
-        return dataclasses.replace(resolved, settings=task.settings)
+def _check_out(settings: TrainSettings) -> None:
+    volumes.require_writable(Path(settings.out))
+    if Path(settings.data).resolve() == settings.out_folder:
+        raise InputError("--data and --out are the same folder.", "Choose another --out.")
 
 
 def evaluate_only(
@@ -104,7 +78,7 @@ def evaluate_only(
     found = find_model(str(path), trust_remote_code=getattr(settings, "trust_remote_code", False))
     if found.manifest is None or found.manifest.pipeline != resolved.command:
         raise InputError(f"{path} is not a run of {resolved.command}.", "Use `trainer eval`.")
-    resolved = _as_in_run(found.manifest, _with_shape_of(found.manifest, resolved))
+    resolved = _as_in_run(found.manifest, with_shape_of(found.manifest, resolved))
     settings = resolved.settings
     with volumes.cache_folder() as cache:
         import torch
@@ -127,7 +101,7 @@ def evaluate_only(
         with display.working("Evaluating", task.evaluation_tokens) as advance:
             losses = {
                 name: scorer.mean_loss(batches, advance)
-                for name, batches in task.evaluation(tokens, found.manifest.step).items()
+                for name, batches in task.evaluation(Passes(tokens), found.manifest.step).items()
             }
     return {"model": str(found.path), **losses}
 
@@ -144,35 +118,3 @@ def _as_in_run(run: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[Tra
     return resolved.changed(
         "run", **{k: v for k, v in recorded.items() if not resolved.is_given(k)}
     )
-
-
-def _with_shape_of(parent: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[TrainSettings]:
-    settings = resolved.settings
-    shape = {name: parent.settings[name] for name in settings.SHAPE}
-    for name, value in shape.items():
-        if resolved.is_given(name) and value != getattr(settings, name):
-            settings.pass_over(name, value)
-    shape |= {
-        name: parent.settings[name] for name in settings.INHERITED if not resolved.is_given(name)
-    }
-    return resolved.changed("checkpoint", **shape)
-
-
-def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
-    if start.step > task.steps:
-        raise InputError(
-            f"The checkpoint is at step {start.step:,}, past the last step, {task.steps:,}.",
-            "Raise --max-steps, which includes the steps already taken, or pass --reset-step.",
-        )
-    if start.changes:
-        log.warning("Going on under another recipe:\n  %s", "\n  ".join(start.changes))
-    if start.origin and start.step == task.steps:
-        how = "raise --max-steps" if start.step == task.settings.max_steps else "add --reset-step"
-        log.warning("The checkpoint is at the last step: %s to train it further.", how)
-    if (task.settings.warmup_steps or 0) > task.steps:
-        log.warning("The run ends during its warm-up, and never reaches --learning-rate.")
-    if image_name() and not volumes.is_mounted(folder.path):
-        log.warning(
-            '%s is not a volume and goes with the container. To keep it: -v "$PWD/out:/output"',
-            folder.path,
-        )

@@ -1,4 +1,4 @@
-"""Going back to the last checkpoint after a failure that may pass, or after Ctrl+C if asked to."""
+"""Going back to the last checkpoint: after a failure that may pass, or Ctrl+C if asked to."""
 
 import gc
 import logging
@@ -14,7 +14,7 @@ from trainer.host.units import format_duration
 from trainer.runs.display import Display
 from trainer.runs.folder import MANIFEST, RunFolder
 from trainer.runs.manifest import DamageError, read_json
-from trainer.settings.errors import InputError, LastingError, Stopped, first_line
+from trainer.settings.errors import InputError, LastingError, Stopped, TooLargeError, first_line
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
 
@@ -24,13 +24,14 @@ log = logging.getLogger(__name__)
 
 
 def with_restarts(
-    attempt: Callable[[Resolved[TrainSettings]], T],
+    attempt: Callable[[Resolved[TrainSettings], int | None], T],
     resolved: Resolved[TrainSettings],
     folder: RunFolder,
     stop: StopRequest,
     display: Display,
 ) -> T:
-    settings, failures = resolved.settings, 0
+    """`attempt` also gets the most memory that its plan may need, once one has been too large."""
+    settings, failures, ceiling = resolved.settings, 0, None
     delay, at_first = settings.restart_delay, _run_id(folder)
 
     def record(event: str, reason: str) -> None:
@@ -46,7 +47,7 @@ def with_restarts(
     while True:
         events = folder.events.size
         try:
-            return attempt(resolved)
+            return attempt(resolved, ceiling)
         except (InputError, LastingError):
             raise
         except Stopped as stopped:
@@ -54,6 +55,12 @@ def with_restarts(
             if not (is_by_hand and settings.OFFERS_RESTART and display.wants_restart(delay)):
                 raise
             reason, pause = "after Ctrl+C", 0.0
+        except TooLargeError as error:
+            reason, pause, ceiling = "with a smaller plan", 0.0, error.ceiling
+            log.warning(
+                "%s Going on with smaller passes or more recomputing, and the same batch.",
+                first_line(error),
+            )
         except Exception as error:
             failures += 1
             cause = first_line(explain_fault(error) or error)

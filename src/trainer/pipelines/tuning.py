@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from trainer.data.batch import Batch
+from trainer.data.batch import Batch, Passes
 from trainer.data.records.chat import ChatFormat
 from trainer.data.records.examples import read_examples
 from trainer.data.records.reader import RecordReader
@@ -119,11 +119,12 @@ class TuningTask(Task):
     def build_model(self) -> "PreTrainedModel":
         from trainer.models.adapt import adapt
 
-        return adapt(self.source.load(), self.tokenizer.size, self.end_id, self.settings.seq_len)
+        model = base_model.open_for_training(self.source, self.settings, self.tokenizer.size)
+        return adapt(model, self.tokenizer.size, self.end_id, self.settings.seq_len)
 
-    def batches(self, step: int, tokens_per_pass: int) -> Iterable[Batch]:
+    def batches(self, step: int, passes: Passes) -> Iterable[Batch]:
         chosen = self._train.of_step(step, self.settings.sequences_per_step, self.settings.seed)
-        return chosen.batches(tokens_per_pass)
+        return chosen.batches(*passes)
 
-    def evaluation(self, tokens_per_pass: int, step: int) -> Mapping[str, Iterable[Batch]]:
-        return {"val_loss": self._val.batches(tokens_per_pass)} if len(self._val) else {}
+    def evaluation(self, passes: Passes, step: int) -> Mapping[str, Iterable[Batch]]:
+        return {"val_loss": self._val.batches(*passes)} if len(self._val) else {}

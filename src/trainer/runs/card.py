@@ -104,6 +104,8 @@ def _flags(run: Manifest, declared: Mapping[str, Declaration]) -> Iterator[str]:
         for name in ("trust_remote_code", "allow_partial_weights")
         if run.settings.get(name)
     }
+    if run.settings["processes"] * run.settings["nodes"] == 1:
+        chosen |= dict.fromkeys(("nodes", "parallel"))
     if run.origins:
         origin = run.origins[-1]
         chosen["resume"] = f"step-{origin['step']:08d}"

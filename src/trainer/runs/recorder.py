@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -33,6 +34,7 @@ class Recorder:
         self._start = start
         self._saved: Progress | None = None
         self._manifest_written = 0.0
+        self._writing = threading.Lock()
         self.manifest = fresh
         earlier = start.manifest
         fresh.run_id = earlier.run_id if earlier else uuid.uuid4().hex
@@ -161,6 +163,14 @@ class Recorder:
         self._write_manifest()
         self._folder.record_event("stop", self.manifest.step, reason)
 
+    def cut_short(self, reason: str, *, is_failure: bool) -> None:
+        """From another thread, as this process is about to exit."""
+        if self.manifest.status == "running":
+            self.manifest.status = "failed" if is_failure else "stopped"
+            with suppress(OSError):
+                self._write_manifest()
+                self.note("failure" if is_failure else "stop", self.manifest.step, reason)
+
     def failed(self, reason: str) -> None:
         self.manifest.status, self.manifest.result = "failed", None
         # The cause may be a full disk, and must not be hidden by a second failure here.
@@ -192,7 +202,7 @@ class Recorder:
         changes = [
             f"{name} {history[-1].get(name)} to {value}"
             for name, value in arithmetic.items()
-            if history and history[-1].get(name) != value
+            if history and history[-1].get(name, value) != value  # an older run lacks newer keys
         ]
         if changes or not history:
             history.append({"from_step": step, **arithmetic})
@@ -217,5 +227,6 @@ class Recorder:
         self._folder.checkpoints.save(progress, snapshot, save_state, keep=keep)
 
     def _write_manifest(self) -> None:
-        self._folder.write_manifest(self.manifest)
+        with self._writing:
+            self._folder.write_manifest(self.manifest)
         self._manifest_written = time.monotonic()

@@ -21,7 +21,9 @@ def show_start(
         "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
         f"{settings['schedule']} schedule, {counted(settings['warmup_steps'], 'warm-up step')}",
         "machine": f"{machine['gpu'] or machine['cpu']}, {settings['dtype']}, "
-        f"{counted(settings['threads'], 'thread')}",
+        f"{counted(settings['threads'], 'thread')}"
+        + ", compiled" * settings["compile"]
+        + ", not deterministic" * (not settings["deterministic"]),
     }
     facts = {"step": manifest.step, "out": str(folder.path), "settings": settings}
     facts["memory_bytes"] = resident_memory()

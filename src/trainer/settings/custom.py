@@ -83,6 +83,8 @@ class CustomSettings(FactorySettings):
 
     def check(self) -> None:
         super().check()
+        if self.model_factory and getattr(self, "parallel", None) == "fsdp":
+            raise InputError("A model of your own cannot be sharded.", "Pass --parallel ddp.")
         for name in ("model_args", "init_weights"):
             if getattr(self, name) is not None and not self.model_factory:
                 raise InputError(

@@ -21,6 +21,19 @@ class MemoryShortError(TrainerError):
     """Raised before memory runs out, and only where the work can still be saved."""
 
 
+class TooLargeError(TrainerError):
+    """A step did not fit on the GPU. A plan that needs at most `ceiling` bytes is left to try."""
+
+    def __init__(self, problem: str, ceiling: int) -> None:
+        super().__init__(problem)
+        self.ceiling = ceiling
+
+
+class LostPeerError(TrainerError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem, "Saved work is intact. Run the same command again, on each node.")
+
+
 class LastingError(TrainerError):
     """A failure that a restart would only meet again."""
 

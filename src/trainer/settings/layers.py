@@ -15,7 +15,12 @@ from trainer.settings.files import Entry
 S_co = TypeVar("S_co", bound=Settings, covariant=True)
 
 # Read by the program or set by the images, but not settings of any command.
-RESERVED_VARIABLES = ("TRAINER_PIPELINE", "TRAINER_IMAGE", "TRAINER_COMMIT")
+RESERVED_VARIABLES = (
+    "TRAINER_PIPELINE",
+    "TRAINER_IMAGE",
+    "TRAINER_COMMIT",
+    "TRAINER_TERMINATION_LOG",
+)
 _USER_LAYERS = ("config", "catalogue", "environment", "flag")
 
 

@@ -44,6 +44,12 @@ class AdapterSettings(Settings):
     target_modules: str = setting(
         v.ALL_LINEAR, v.MODULES, Kind.RECIPE, "The linear layers to adapt, such as q_proj,v_proj."
     )
+    quantize_base: str = setting(
+        "none",
+        v.choice("none", "nf4"),
+        Kind.RECIPE,
+        "nf4 holds the base model's layers in 4 bits, as QLoRA does.",
+    )
     adapter: str | None = setting(
         None, v.ADAPTER_NAME, Kind.FREE, "The same as NAME: one adapter of those in --data."
     )
@@ -86,6 +92,13 @@ class LoraSettings(AdapterSettings, WeightsSettings, TemplateSettings, TuneSetti
             raise InputError(
                 f"--quantize: an adapter is f16 or f32, not {self.quantize}.",
                 "After training: trainer export RUN --merge --quantize " + self.quantize,
+            )
+        if self.quantize_base == "nf4" and self.weights == "streamed":
+            raise InputError("--quantize-base nf4 is for weights in memory, not streamed ones.")
+        if self.parallel == "fsdp" and (self.quantize_base == "nf4" or self.weights == "streamed"):
+            raise InputError(
+                "--parallel fsdp shards plain resident weights, not streamed or quantised ones.",
+                "Pass --parallel ddp.",
             )
         if self.all and (self.adapter or isinstance(self.resume, str)):
             raise InputError(

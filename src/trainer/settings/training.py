@@ -11,6 +11,7 @@ from trainer.settings import values as v
 from trainer.settings.declare import Derived, Kind, Settings, flag, setting
 from trainer.settings.errors import InputError
 from trainer.settings.files import hardware_profiles
+from trainer.settings.processes import ProcessSettings
 
 QUANTIZE = v.choice("f32", "f16", "bf16", "q8_0", "q4_0")
 
@@ -201,17 +202,20 @@ class ComputeSettings(MemorySettings):
         None,
         v.or_auto(v.integer(1, 1024)),
         Kind.ARITHMETIC,
-        "CPU threads; by default the cores that the container may use.",
+        "CPU threads of each process; by default they share the cores that the container may use.",
     )
     tokens_per_pass: int | None = setting(
         None,
         v.or_auto(v.integer()),
         Kind.ARITHMETIC,
-        "Most tokens in one forward pass; by default as --memory-limit allows, and outside "
-        "lora at most a batch.",
+        "Most tokens in one forward pass; by default as --memory-limit allows. Outside lora it "
+        "is at most a batch, unless a GPU has room and --batch-size is not given.",
     )
     compile: bool = setting(
-        False, v.SWITCH, Kind.ARITHMETIC, "Compile the layers; a CPU needs a C++ compiler for it."
+        False, v.SWITCH, Kind.ARITHMETIC, "Compile layers and loss; a CPU needs a C++ compiler."
+    )
+    deterministic: bool = setting(
+        True, v.SWITCH, Kind.ARITHMETIC, "Use only kernels that repeat to the bit, on a GPU too."
     )
     gradient_checkpointing: bool = setting(
         False, v.SWITCH, Kind.ARITHMETIC, "Recompute every layer: less memory, more time."
@@ -271,7 +275,9 @@ class ReportSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSettings, RunSettings):
+class TrainSettings(
+    ReportSettings, ProcessSettings, ComputeSettings, OptimizerSettings, BatchSettings, RunSettings
+):
     # The settings that --resume PATH takes from PATH.
     SHAPE: ClassVar[tuple[str, ...]] = ()
     # And those that it takes unless they are given.
@@ -296,9 +302,10 @@ class TrainSettings(ReportSettings, ComputeSettings, OptimizerSettings, BatchSet
     def recipe(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The part of flat settings, ours or a manifest's, that must match for a run to go on."""
         recipe = {
-            name: settings[name]
+            # A run from before a setting existed had its default.
+            name: settings.get(name, declaration.default)
             for name, declaration in cls.declarations().items()
-            if declaration.kind is Kind.RECIPE and name in settings
+            if declaration.kind is Kind.RECIPE
         }
         return recipe | {"batch_size x grad_accum": settings["batch_size"] * settings["grad_accum"]}
 

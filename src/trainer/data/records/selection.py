@@ -58,11 +58,11 @@ class Selection:
     def rows(self, indices: Indices) -> Iterator[Ids]:
         return (row for index in indices.tolist() for row in self.examples.rows(index))
 
-    def batches(self, tokens_per_pass: int) -> Iterator[Batch]:
+    def batches(self, tokens_per_pass: int, share: slice = slice(None)) -> Iterator[Batch]:
         """Rows laid end to end, with no padding."""
         waiting: list[Ids] = []
         size = 0
-        for whole in self.rows(self.indices):
+        for whole in self.rows(self.indices[share]):
             row = whole[: np.flatnonzero(whole & TRAINED)[-1] + 1]  # what follows affects no loss
             if waiting and size + len(row) - 1 > tokens_per_pass:
                 yield _flattened(waiting)

@@ -1,0 +1,3 @@
+# One GeForce card.
+device: cuda
+compile: true

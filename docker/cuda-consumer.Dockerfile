@@ -1,0 +1,45 @@
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim@sha256:abd67ffcfa541b485a3dff59865ab629aa048a6c613e639d36e7456b0b229241
+
+
+FROM ${BASE_IMAGE} AS system
+# Triton compiles its launchers at run time.
+COPY docker/steps/system.sh /tmp/
+RUN sh /tmp/system.sh gcc libc6-dev libpython3-dev
+
+
+FROM system AS packages
+COPY docker/steps/packages.sh docker/cuda-consumer.lock /context/
+RUN --mount=type=secret,id=ca-bundle \
+    sh /context/packages.sh /context/cuda-consumer.lock
+
+
+FROM system AS source
+COPY . /context
+ARG COMMIT=unknown
+RUN sh /context/docker/steps/source.sh cuda-consumer "${COMMIT}"
+
+
+FROM system
+COPY --from=packages /opt/venv /opt/venv
+# Last, so that a change to our code rebuilds and ships only this small layer.
+COPY --from=source /opt/trainer /opt/trainer
+
+ARG VERSION=unknown
+ARG COMMIT=unknown
+LABEL org.opencontainers.image.title="trainer:cuda-consumer" \
+      org.opencontainers.image.description="Trains language models reproducibly on a GeForce card" \
+      org.opencontainers.image.licenses="Apache-2.0" \
+      org.opencontainers.image.version="${VERSION}" \
+      org.opencontainers.image.revision="${COMMIT}"
+# torch brings the CUDA libraries. These have the container runtime add the driver.
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+    PATH=/opt/trainer/bin:/opt/venv/bin:/usr/local/bin:/usr/bin:/bin:/usr/local/nvidia/bin \
+    LANG=C.UTF-8 \
+    TRAINER_IMAGE=cuda-consumer \
+    TRAINER_COMMIT=${COMMIT}
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 10001:10001
+ENTRYPOINT ["/opt/trainer/bin/trainer"]
+CMD []

@@ -1,0 +1,86 @@
+"""The programs that `pipelines/torchrun.py` starts: torchrun's agent, and under it each worker."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from trainer.cli.commands import PIPELINES, task_of
+from trainer.cli.display import Output
+from trainer.cli.member import Member
+from trainer.host.endings import Ending
+from trainer.host.signals import SIGNALS, StopRequest
+from trainer.pipelines.launch import take_part
+from trainer.pipelines.torchrun import Job, leave_ending
+from trainer.settings.errors import EXIT_FAILED, LostPeerError, TrainerError, first_line
+from trainer.settings.layers import Resolved
+
+
+def agent(folder: Path, options: list[str]) -> None:
+    logging.disable()
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    worker = [
+        sys.executable,
+        "-P",
+        "-m",
+        "trainer.cli.worker",
+        "worker",
+        str(folder),
+        str(os.getpid()),
+    ]
+    try:
+        run.run(run.parse_args([*options, "--no-python", *worker]))
+    except ChildFailedError as failed:
+        rank, worst = min(failed.failures.items(), key=lambda item: item[1].exitcode)
+        how = f"was killed by {worst.signal_name()}" if worst.exitcode < 0 else "has crashed"
+        hint = ", perhaps for lack of memory" * (worst.exitcode == -signal.SIGKILL)
+        leave_ending(folder, "agent", Ending.of(LostPeerError(f"Process {rank} {how}{hint}."), 0))
+    except Exception as error:
+        remedy = "Start every node within --join-timeout, with the same --master-addr and port."
+        fault = TrainerError(f"The nodes did not come together: {first_line(error)}", remedy)
+        leave_ending(folder, "agent", Ending.of(fault, 0))
+
+
+def worker(folder: Path) -> None:
+    job, stop, output = Job.read(folder), StopRequest(), Output()
+    stop.launched = job.launched
+    settings = PIPELINES[job.command].settings(**job.settings)
+    resolved = Resolved(job.command, settings, job.sources)
+    output.take_log()
+    display = output.use(settings.log_format)
+
+    def ended(ending: Ending) -> None:
+        display.close()
+        leave_ending(folder, os.environ["LOCAL_RANK"], ending)
+
+    with stop.at_once(lambda reason: ended(Ending("stopped", reason))):
+        stop.listen()
+        Member(settings, stop, display, ended).run(
+            lambda team, shown: take_part(
+                task_of(job.command), team, stop, shown, resolved, job.ceiling
+            )
+        )
+    ended(Ending("finished"))
+
+
+def _die_with(parent: int) -> None:
+    """Or a launcher that was killed would leave its run going, and its folder locked."""
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os._exit(EXIT_FAILED)
+
+
+if __name__ == "__main__":
+    role, place, parent_id, *rest = sys.argv[1:]
+    # The workers inherit this, so a signal that comes early waits until they listen.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    threading.Thread(target=_die_with, args=[int(parent_id)], daemon=True).start()
+    if role == "agent":
+        agent(Path(place), rest)
+    else:
+        worker(Path(place))

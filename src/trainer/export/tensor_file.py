@@ -1,0 +1,27 @@
+"""The start of a safetensors file, for tensors that follow one by one.
+
+The library's own writer wants them all in memory.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+
+class Listed(NamedTuple):
+    key: str
+    type_name: str
+    shape: Sequence[int]
+    size: int  # in bytes
+
+
+def header(tensors: Iterable[Listed]) -> bytes:
+    """They stay aligned if wider types come first."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for key, type_name, shape, size in tensors:
+        entries[key] = {"dtype": type_name, "shape": shape, "data_offsets": [start, start + size]}
+        start += size
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,61 @@
+"""Why there is no GPU to use, asked of the driver itself."""
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+
+from trainer.settings.errors import InputError
+from trainer.settings.training import image_name
+
+_DRIVER = "libcuda.so.1"
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_LEAST_DRIVERS = {12: 525, 13: 580}  # by the major version of CUDA
+_OR_CPU = "To run without one, pass --device cpu."
+
+
+def why_none_is_visible(built_for: str) -> InputError:
+    """`built_for` is torch's version of CUDA, such as 13.0."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        remedy = (
+            "Add --gpus all, with the NVIDIA Container Toolkit installed; for podman, "
+            "--device nvidia.com/gpu=all. In Kubernetes, ask for nvidia.com/gpu."
+            if image_name()
+            else "Install it, and check it with nvidia-smi."
+        )
+        return InputError("No GPU is in sight: there is no NVIDIA driver.", f"{remedy}\n{_OR_CPU}")
+    version, major = ctypes.c_int(), int(built_for.split(".", maxsplit=1)[0])
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    if version.value // 1000 < major:
+        least = f"{_LEAST_DRIVERS[major]} or newer" if major in _LEAST_DRIVERS else "a newer one"
+        return InputError(
+            f"The NVIDIA driver is too old: it runs CUDA {version.value // 1000}."
+            f"{version.value % 1000 // 10}, and this needs {built_for}.",
+            f"Install driver {least} on the host. {_OR_CPU}",
+        )
+    if (status := driver.cuInit(0)) not in (0, _NO_DEVICE):
+        return InputError(
+            f"The NVIDIA driver does not start: CUDA error {status}.",
+            f"Check the host with nvidia-smi; after an update it needs a reboot. {_OR_CPU}",
+        )
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return InputError(
+        "No GPU is in sight, though there is a driver"
+        + ("." if hidden is None else f": CUDA_VISIBLE_DEVICES is {hidden!r}."),
+        f"Check nvidia-smi, and give a container --gpus all. {_OR_CPU}",
+    )
+
+
+def require_new_enough(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:
+    """`built_for` holds torch's architectures, such as sm_75."""
+    least = min(
+        (divmod(int(n), 10) for n in re.findall(r"_(\d+)", " ".join(built_for))), default=()
+    )
+    if least and capability < least:
+        raise InputError(
+            f"The {name} is too old: it has compute capability {capability[0]}.{capability[1]}, "
+            f"and this build of PyTorch needs {least[0]}.{least[1]}.",
+            f"Use a newer card. {_OR_CPU}",
+        )

@@ -1,0 +1,41 @@
+"""Frozen matrices in 4 bits, as QLoRA holds them. bitsandbytes packs and unpacks each tile."""
+
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from trainer.models.matrices import Matrix
+from trainer.models.stored import StoredTensor
+from trainer.settings.errors import InputError
+from trainer.settings.training import image_name
+
+
+def require_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError(
+            "--quantize-base nf4 needs bitsandbytes.",
+            "Use a CUDA image, or leave it out: --weights streamed needs even less memory."
+            if image_name()
+            else "Install it: pip install bitsandbytes",
+        )
+
+
+class Nf4Matrix(Matrix):
+    def __init__(self, stored: StoredTensor, device: str) -> None:
+        from bitsandbytes.functional import quantize_4bit
+
+        super().__init__(stored.shape)
+        self._packed = {}
+        for first in range(0, self.shape[0], self.tile_rows):
+            rows = min(self.tile_rows, self.shape[0] - first)
+            tile = stored.read_rows(first, torch.empty(rows, self.shape[1], dtype=stored.dtype))
+            self._packed[first] = quantize_4bit(tile.to(device), blocksize=64, quant_type="nf4")
+
+    def rows(self, ids: Tensor) -> Tensor:
+        raise AssertionError("embeddings are not quantised")
+
+    def _tile(self, rows: slice, dtype: torch.dtype, purpose: str) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(*self._packed[rows.start]).to(dtype)

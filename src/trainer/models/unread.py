@@ -1,0 +1,65 @@
+"""A model whose weights are still in their files, so that it can be sharded a layer at a time."""
+
+import copy
+import logging
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from trainer.models.frozen import (
+    all_by_model_name,
+    compute_buffers,
+    empty_model,
+    load_generation_config,
+)
+from trainer.models.source import ModelSource
+from trainer.models.stored import StoredTensor, stored_tensors
+from trainer.settings.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def open_unread(source: ModelSource, vocab_size: int = 0) -> PreTrainedModel:
+    """With at least that vocabulary. `read_weights` fills it in."""
+    in_files = stored_tensors(source.weight_files())
+    try:
+        stored = all_by_model_name(empty_model(source.config, source), in_files, source.name)
+    except InputError:
+        model = source.load()  # which refuses it too, unless transformers can convert its weights
+        log.warning("transformers has to rearrange these weights, so each process loads them all.")
+        return model
+    config = copy.deepcopy(source.config)
+    text = config.get_text_config()
+    text.vocab_size = max(text.vocab_size, vocab_size)
+    model = empty_model(config, source)
+    compute_buffers(model, "cpu")
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.copy_(stored[name].read())
+    for name, weight in model.named_parameters():
+        cast(Any, weight).read = partial(_read, stored[name], len(weight))
+    load_generation_config(model, source)
+    return model
+
+
+def read_weights(module: nn.Module) -> None:
+    """Those that are unread. Tied weights stay tied."""
+    read: dict[nn.Parameter, nn.Parameter] = {}
+    for name, empty in list(module.named_parameters(remove_duplicate=False)):
+        if empty.is_meta:
+            if empty not in read:
+                read[empty] = nn.Parameter(cast(Any, empty).read(), empty.requires_grad)
+            path, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(path), attribute, read[empty])
+
+
+def _read(stored: StoredTensor, rows: int) -> Tensor:
+    """A new token starts as it does in `adapt`."""
+    known = stored.read().float()
+    if rows == len(known):
+        return known
+    new = known.mean(0) if known.ndim > 1 else torch.zeros(())
+    return torch.cat([known, new.expand(rows - len(known), *known.shape[1:])])

@@ -1,0 +1,195 @@
+"""One go at a run. Until all checks have passed, --out is left as it is."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trainer.engine.task import Context, Task
+from trainer.host import volumes
+from trainer.host.libraries import share_cores_if_short
+from trainer.host.signals import StopRequest
+from trainer.host.team import Team
+from trainer.models.source import ModelSource
+from trainer.runs.display import Display
+from trainer.runs.folder import RunFolder
+from trainer.runs.manifest import Manifest
+from trainer.runs.restart import Restart, Start
+from trainer.settings.declare import Kind
+from trainer.settings.errors import InputError, TooLargeError
+from trainer.settings.layers import Resolved
+from trainer.settings.training import TrainSettings, image_name
+
+if TYPE_CHECKING:
+    from trainer.engine.arithmetic import Choice
+    from trainer.engine.loss import Shortcuts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What the leader has found and decided. Followers never look into --out."""
+
+    recipe: Mapping[str, Any]  # as it was given
+    resolved: Resolved[TrainSettings]
+    context: Context
+    settled: TrainSettings
+    inputs: Mapping[str, Any]
+    shortcuts: "Shortcuts | None"
+    choice: "Choice"
+    start: Start
+
+
+@dataclass(frozen=True)
+class Attempt:
+    pipeline: type[Task]
+    folder: RunFolder
+    team: Team
+    stop: StopRequest
+    display: Display
+
+    def lead(self, given: Resolved[TrainSettings], ceiling: int | None) -> Resolved[TrainSettings]:
+        folder, team, is_dry = self.folder, self.team, given.settings.dry_run
+        if folder.lock.path.exists() and not is_dry:
+            folder.lock.acquire()
+        restart = Restart(folder, given.command, given.settings)
+        parent = restart.parent
+        resolved = with_shape_of(parent.manifest, given) if parent else given
+        restart.check_settings(resolved.settings)
+        before, settings = restart.settings_before, resolved.settings
+        if team.size == 1:
+            share_cores_if_short(settings.threads or before.get("threads"))
+        with volumes.cache_folder(None if is_dry else folder.path) as cache:
+            from trainer.engine.arithmetic import choose_arithmetic, choose_device
+
+            device = choose_device(resolved, before)
+            trusted = getattr(settings, "trust_remote_code", False)
+            saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
+            context = Context(device, cache, saved, before, restart.inputs_before, self.display)
+            task = self.pipeline(resolved, context)
+            fixed = {key: each for key, each in task.inputs.items() if key not in task.grown_inputs}
+            start = restart.decide(task.settings, fixed, task.steps)
+            export = None
+            if settings.export != "none":
+                from trainer.pipelines.final_export import plan_export
+
+                export = plan_export(resolved.command, task)
+            if start.is_finished and not is_dry:
+                log.info("This run has finished already: its model is in %s.", folder.model)
+                team.share(None)
+            else:
+                _check_start(start, task, folder)
+                choice = choose_arithmetic(resolved, task, device, before, team, ceiling)
+                settled = dataclasses.replace(
+                    choice.arithmetic.applied_to(task.settings),
+                    processes=team.local_size,
+                    nodes=team.size // team.local_size,
+                )
+                if is_dry:
+                    if task.footprint.frozen or team.size > 1:
+                        log.info("The plan: %s.", choice.description)
+                    return dataclasses.replace(resolved, settings=settled)
+                recipe = settings.recipe(given.settings.as_dict())
+                unread = saved and dataclasses.replace(saved)  # what it has cached may not travel
+                context = dataclasses.replace(context, parent=unread, display=Display())
+                briefing = Briefing(
+                    recipe, resolved, context, settled, task.inputs, task.shortcuts, choice, start
+                )
+                self._train(task, team.share(briefing), restart.found)
+            if export:
+                export.write(folder, self.stop, self.display)
+        return resolved
+
+    def follow(self, own: Resolved[TrainSettings]) -> None:
+        """After the leader, so that each download and each preparing is done once."""
+        briefing: Briefing | None = self.team.share(None)
+        if briefing is None:
+            return
+        from trainer.host import devices
+
+        for name, value in own.settings.recipe(own.settings.as_dict()).items():
+            if value != briefing.recipe[name]:
+                raise _differs(f"{name} is {value} here, and {briefing.recipe[name]} on node 0")
+        if devices.choose_device(briefing.context.device) == "cuda":
+            devices.take_gpu(self.team.local_rank)
+        # A node may keep its copy of the inputs elsewhere.
+        inputs = {
+            name: getattr(own.settings, name)
+            for name, declared in own.settings.declarations().items()
+            if declared.kind is Kind.INPUT and own.is_given(name)
+        }
+        settings = dataclasses.replace(briefing.resolved.settings, **inputs)
+        parent = briefing.context.parent
+        if parent and not parent.path.is_dir():
+            raise _differs(f"--resume needs {parent.path}, which is not here")
+        out = self.folder.path if os.access(self.folder.path, os.W_OK) else None
+        with volumes.cache_folder(out) as cache:
+            context = dataclasses.replace(briefing.context, cache=cache)
+            task = self.pipeline(dataclasses.replace(briefing.resolved, settings=settings), context)
+            for name in ("data", "val_data", "tokenizer", "model", "model_factory"):
+                if task.inputs.get(name) != briefing.inputs.get(name):
+                    raise _differs(f"the {name} has other content than on node 0")
+            if task.shortcuts != briefing.shortcuts:  # the processes would wait for each other
+                raise _differs("the model's trial came out otherwise than on node 0")
+            self._train(task, briefing, None)
+
+    def _train(self, task: Task, briefing: Briefing, found: Manifest | None) -> None:
+        import torch
+
+        from trainer.engine.session import Session
+
+        choice, command = briefing.choice, briefing.resolved.command
+        task.settings = briefing.settled
+        task.summary = {**task.summary, "memory": choice.description}
+        session = Session(
+            command, task, choice.arithmetic, self.folder, self.stop, self.display, self.team
+        )
+        try:
+            session.train(briefing.start, found)
+        except torch.OutOfMemoryError:
+            if choice.ceiling is None:
+                raise
+            raise TooLargeError(
+                "A step did not fit in the GPU's memory.\nLower --tokens-per-pass, or pass "
+                "--gradient-checkpointing.",
+                choice.ceiling,
+            ) from None
+
+
+def _differs(what: str) -> InputError:
+    return InputError(f"{what}.", "Give every node the same command and files.")
+
+
+def with_shape_of(parent: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[TrainSettings]:
+    settings = resolved.settings
+    shape = {name: parent.settings[name] for name in settings.SHAPE}
+    for name, value in shape.items():
+        if resolved.is_given(name) and value != getattr(settings, name):
+            settings.pass_over(name, value)
+    shape |= {
+        name: parent.settings[name] for name in settings.INHERITED if not resolved.is_given(name)
+    }
+    return resolved.changed("checkpoint", **shape)
+
+
+def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
+    if start.step > task.steps:
+        raise InputError(
+            f"The checkpoint is at step {start.step:,}, past the last step, {task.steps:,}.",
+            "Raise --max-steps, which includes the steps already taken, or pass --reset-step.",
+        )
+    if start.changes:
+        log.warning("Going on under another recipe:\n  %s", "\n  ".join(start.changes))
+    if start.origin and start.step == task.steps:
+        how = "raise --max-steps" if start.step == task.settings.max_steps else "add --reset-step"
+        log.warning("The checkpoint is at the last step: %s to train it further.", how)
+    if (task.settings.warmup_steps or 0) > task.steps:
+        log.warning("The run ends during its warm-up, and never reaches --learning-rate.")
+    if image_name() and not volumes.is_mounted(folder.path):
+        log.warning(
+            '%s is not a volume and goes with the container. To keep it: -v "$PWD/out:/output"',
+            folder.path,
+        )

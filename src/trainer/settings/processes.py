@@ -1,0 +1,69 @@
+"""The settings that spread a run over processes and machines."""
+
+import os
+from dataclasses import dataclass
+
+from trainer.settings import values as v
+from trainer.settings.declare import Derived, Kind, Settings, setting
+from trainer.settings.errors import InputError
+
+_RANK, _PORT, _HOST = v.integer(0), v.integer(1, 65535), v.text("HOST")
+
+
+def _inherited(variable: str, parser: v.Parser, otherwise: object) -> Derived:
+    """From a variable that a scheduler sets. It counts only where there are several nodes."""
+
+    def read(nodes: int) -> object:
+        text = os.environ.get(variable) if nodes > 1 else None
+        try:
+            return parser.parse(text) if text else otherwise
+        except ValueError as error:
+            raise InputError(f"{variable} must be {error}, not {text!r}.") from None
+
+    fallback = "" if otherwise is None else f", or {otherwise}"
+    return Derived(lambda settings: read(settings["nodes"]), variable + fallback)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessSettings(Settings):
+    GROUP = "Many processes"
+
+    processes: int | None = setting(
+        1,
+        v.or_auto(v.integer(1, 1024)),
+        Kind.ARITHMETIC,
+        "Processes on each node; auto is one for each GPU.",
+    )
+    parallel: str = setting(
+        "auto",
+        v.choice("auto", "ddp", "fsdp"),
+        Kind.ARITHMETIC,
+        "Each process holds the model (ddp) or a share of it (fsdp); auto shards if it must.",
+    )
+    nodes: int = setting(1, v.integer(1, 4096), Kind.ARITHMETIC, "Machines that run this command.")
+    node_rank: int = setting(
+        _inherited("JOB_COMPLETION_INDEX", _RANK, 0),
+        _RANK,
+        Kind.FREE,
+        "This machine's number. Node 0 writes --out and the log.",
+    )
+    master_addr: str | None = setting(
+        _inherited("MASTER_ADDR", _HOST, None), _HOST, Kind.FREE, "The address of node 0."
+    )
+    master_port: int = setting(
+        _inherited("MASTER_PORT", _PORT, 29500), _PORT, Kind.FREE, "The port that it listens on."
+    )
+    join_timeout: float = setting(
+        900.0, v.DURATION, Kind.FREE, "How long a node waits for the others to start."
+    )
+    peer_timeout: float = setting(
+        120.0, v.DURATION, Kind.FREE, "A process that is silent for this long counts as lost."
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.node_rank >= self.nodes:
+            raise InputError(
+                f"--node-rank {self.node_rank} is not among --nodes {self.nodes}.",
+                "Nodes are numbered from 0.",
+            )

@@ -1,0 +1,276 @@
+"""Several real processes under torchrun, over gloo."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import transformers
+from helpers import (
+    ROOT,
+    TINY,
+    TUNE,
+    checkpoint_steps,
+    command,
+    flags,
+    lines,
+    logged_steps,
+    manifest,
+    outcome,
+    spawn,
+    wait_for,
+)
+from safetensors.torch import load_file
+from tiny_models import save_chat_model
+
+LONG = TINY | {"max_steps": 10**6, "eval_interval": 10**6, "save_interval": 20, "processes": 2}
+
+
+def assert_same_losses(run, other):
+    for name in ("loss", "grad_norm", "val_loss", "tokens"):
+        ours, theirs = (
+            [line[name] or 0 for line in lines(each / "metrics.jsonl")] for each in (run, other)
+        )
+        assert ours == pytest.approx(theirs, abs=1e-4, rel=1e-4 * (name == "grad_norm")), name
+
+
+def workers_of(process):
+    below = psutil.Process(process.pid).children(recursive=True)
+    found = [each for each in below if "LOCAL_RANK" in each.environ()]
+    return sorted(found, key=lambda each: each.environ()["RANK"])
+
+
+def ended(process, status):
+    said = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in said) == (status, False), said
+    return said
+
+
+@pytest.fixture
+def start(data, out):
+    """Starts `gpt` as a program, and waits until it trains."""
+    started = []
+
+    def call(until=1, **changes):
+        started.append(
+            process := spawn("gpt", *flags(**LONG | {"data": data, "out": out} | changes))
+        )
+        logged = logged_steps(out)
+        wait_for(lambda: logged_steps(out) >= logged + until, process)
+        return process
+
+    yield call
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("pipeline", ["gpt", "sft", "lora"])
+def test_two_processes_match_one(pipeline, parallel, gpt, tune, out, tmp_path):
+    # Three rows do not divide, and an epoch's last step leaves one process without any.
+    sizes = {"batch_size": 1, "grad_accum": 3}
+    if pipeline == "gpt":
+        train, settings = gpt, sizes
+    else:
+        train = tune
+        settings = sizes | {"pipeline": pipeline, "tokens_per_pass": 40, "val_fraction": 0.14}
+        settings |= {"optimizer": "muon"} if pipeline == "sft" else {"weights": "resident"}
+    train(out=tmp_path / "one", **settings)
+    train(processes=2, parallel=parallel, **settings)
+    assert_same_losses(out, tmp_path / "one")
+    run = manifest(out)
+    assert (run["environment"]["processes"], run["settings"]["parallel"]) == (2, parallel)
+    for folder in ("model", "best", f"checkpoints/step-{run['step']:08d}"):
+        for path in (tmp_path / "one" / folder).glob("*.safetensors"):
+            ours = load_file(out / folder / path.name)
+            torch.testing.assert_close(ours, load_file(path), atol=2e-3, rtol=1e-2)
+    if pipeline != "lora":
+        transformers.AutoModelForCausalLM.from_pretrained(out / "model")
+
+
+def test_shards_of_a_tied_model_that_cannot_pack_and_gains_a_token(tune, out, tmp_path):
+    model = save_chat_model(tmp_path / "base", "gemma2", vocab_size=319, tie_word_embeddings=True)
+    settings = {"pipeline": "instruct", "model": model, "epochs": 1, "gradient_checkpointing": True}
+    tune(out=tmp_path / "one", **settings)
+    tune(processes=2, parallel="fsdp", **settings)
+    assert_same_losses(out, tmp_path / "one")
+    assert transformers.AutoModelForCausalLM.from_pretrained(out / "model").config.vocab_size == 320
+
+
+def test_continual_with_a_module_of_ones_own(continual, out, tmp_path):
+    factory = f"{ROOT}/configs/examples/own_model.py:build"
+    settings = {"model": None, "model_factory": factory, "tokenizer": "char", "max_steps": 14}
+    continual(out=tmp_path / "one", **settings)
+    assert "--max-segments" in continual(processes=2, max_segments=1, status=75, **settings).err
+    continual(**settings)
+    assert_same_losses(out, tmp_path / "one")
+    assert manifest(out)["environment"]["processes"] == 2  # as it was, though not asked for again
+
+
+# With three, the order in which gradients are added up shows in the last bit.
+@pytest.mark.parametrize(("parallel", "processes"), [("ddp", 3), ("fsdp", 2)])
+def test_a_signal_to_any_process_stops_all_and_a_rerun_gives_the_same_bytes(
+    parallel, processes, start, gpt, out, tmp_path
+):
+    settings = {"parallel": parallel, "processes": processes, "dropout": 0.1, "max_steps": 60}
+    settings |= {"eval_interval": 25, "save_interval": 100}
+    process = start(until=3, **settings)
+    workers_of(process)[-1].terminate()
+    assert "Stopped by SIGTERM" in ended(process, 75)
+    assert (manifest(out)["status"], checkpoint_steps(out)) == ("stopped", [manifest(out)["step"]])
+    (alone := tmp_path / "alone").mkdir()
+    subprocess.run(["cp", "-R", f"{out}/.", alone], check=True)
+
+    gpt(**settings)
+    gpt(out=tmp_path / "straight", **settings)
+    assert outcome(out) == outcome(tmp_path / "straight")
+
+    assert f"processes {processes} to 1" in gpt(out=alone, **settings | {"processes": 1}).err
+    final = [manifest(each)["result"]["val_loss"] for each in (alone, out)]
+    assert final[0] == pytest.approx(final[1], abs=0.1)  # its dropout masks are others
+
+
+def test_a_checkpoint_of_one_process_goes_on_in_shards(gpt, out, stopped):
+    gpt(processes=2, parallel="fsdp")
+    assert_same_losses(out, stopped)
+
+
+def test_the_launcher_passes_on_signals_and_takes_its_processes_with_it(start, out):
+    process = start(save_interval=10**6)
+    process.send_signal(signal.SIGUSR1)
+    wait_for(lambda: checkpoint_steps(out), process)
+    process.terminate()
+    ended(process, 75)
+    assert len(checkpoint_steps(out)) == 2
+
+    process = start()
+    everyone = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.communicate(timeout=30)  # they hold its pipe open while they live
+    assert len(everyone) == 3
+
+
+def test_a_stop_during_start_up_is_not_lost(data, out):
+    process = spawn("gpt", *flags(**LONG, data=data, out=out))
+    wait_for(lambda: len(psutil.Process(process.pid).children(recursive=True)) >= 2, process)
+    process.terminate()
+    ended(process, 75)
+
+
+@pytest.mark.parametrize(
+    ("rank", "number", "said"),
+    [(0, signal.SIGKILL, "Process 0 was killed"), (1, signal.SIGSTOP, "heard of process 1")],
+)
+def test_a_lost_process_ends_the_run(rank, number, said, start, out):
+    process = start(until=25, peer_timeout=4)
+    workers = workers_of(process)
+    workers[rank].send_signal(number)
+    assert said in ended(process, 1)
+    assert checkpoint_steps(out)
+    time.sleep(0.2)
+    assert not any(each.is_running() and each.status() != "zombie" for each in workers)
+
+
+def test_bad_input_is_said_once_and_leaves_nothing(data, out):
+    settings = flags(**TINY | {"seq_len": 10**5}, data=data, out=out, processes=2)
+    assert ended(spawn("gpt", *settings), 2).count("Add text") == 1
+    assert not out.exists()
+
+
+def test_under_ones_own_torchrun(tune, chat_model, records, out, tmp_path):
+    settings = TUNE | {"model": chat_model, "data": records, "out": out, "log_format": "json"}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    ran = subprocess.run(
+        [*torchrun, *command("lora", *flags(**settings))[1:]], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    events = [json.loads(line)["event"] for line in ran.stdout.splitlines()]
+    assert (events.count("start"), events.count("finish")) == (1, 1)
+    tune(pipeline="lora", out=tmp_path / "one")
+    assert_same_losses(out, tmp_path / "one")
+    assert (out / "out-lora-f16.gguf").exists()
+
+
+@pytest.fixture
+def nodes():
+    """Two network namespaces with a cable between them. Starts a command in either."""
+    names = [f"trainer-test-{os.getpid()}-{number}" for number in range(2)]
+    started = []
+
+    def ip(*words):
+        subprocess.run(["ip", *words], check=True, capture_output=True)
+
+    try:
+        ip("netns", "add", names[0])
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("needs `ip netns`, which takes root")
+    ip("netns", "add", names[1])
+    ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "cable", "netns", names[1])
+    for number, name in enumerate(names):
+        ip("-n", name, "address", "add", f"192.0.2.{number + 1}/24", "dev", "cable")
+        for link in ("lo", "cable"):
+            ip("-n", name, "link", "set", link, "up")
+
+    def start(number, *args):
+        variables = os.environ | {"JOB_COMPLETION_INDEX": str(number), "MASTER_ADDR": "192.0.2.1"}
+        line = ["ip", "netns", "exec", names[number], *command(*args, "--nodes=2")]
+        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(line, env=variables, **options))
+        return started[-1]
+
+    start.cable = lambda state: ip("-n", names[1], "link", "set", "cable", state)
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+    for name in names:
+        ip("netns", "delete", name)
+
+
+def test_two_nodes_of_which_one_dies_go_on_to_the_same_bytes(nodes, gpt, data, out, tmp_path):
+    settings = TINY | {"max_steps": 150, "eval_interval": 50, "save_interval": 10, "data": data}
+    settings |= {"parallel": "fsdp", "peer_timeout": 5}
+
+    def both():
+        places = (out, tmp_path / "not-shared")
+        return [nodes(n, "gpt", *flags(**settings, out=places[n])) for n in range(2)]
+
+    first, second = both()
+    wait_for(lambda: logged_steps(out) >= 12, first)
+    nodes.cable("down")  # as when a machine loses power: no connection is closed
+    second.kill()
+    assert "Nothing has been heard" in ended(first, 1)
+    assert manifest(out)["status"] == "failed"
+
+    nodes.cable("up")
+    first, second = both()
+    wait_for(lambda: logged_steps(out) >= 40, first)
+    second.terminate()
+    for node in (first, second):
+        ended(node, 75)
+    for node in both():
+        ended(node, 0)
+    gpt(out=tmp_path / "straight", processes=2, **settings)
+    assert outcome(out, same_command=False) == outcome(tmp_path / "straight", same_command=False)
+    assert not (tmp_path / "not-shared").exists()
+
+
+def test_nodes_with_other_data_are_refused_on_both(nodes, text, out, tmp_path):
+    other = tmp_path / "other.txt"
+    other.write_text(text.read_text()[::-1])
+    settings = flags(**TINY, out=out, tokenizer="bytes")
+    started = [nodes(n, "gpt", *settings, "--data", path) for n, path in enumerate((text, other))]
+    for node in started:
+        assert "data has other content" in ended(node, 2)
+
+
+def test_a_node_that_stays_alone_gives_up(nodes, data, out):
+    node = nodes(0, "gpt", *flags(**TINY, data=data, out=out, join_timeout=2))
+    assert "--join-timeout" in ended(node, 1)
