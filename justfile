@@ -16,28 +16,46 @@ demo *args:
 test *args:
     pytest --numprocesses 2 "$@"
 
-# Run ruff on all code, and mypy on the source.
+# Run ruff on all code, mypy on the source and hadolint on the Dockerfiles.
 lint:
     ruff check .
     ruff format --check .
     mypy
+    hadolint docker/*.Dockerfile
 
 # Build trainer:NAME with docker or podman.
 image name *args:
     docker/build.sh "$@"
 
+# Build all three images.
+images *args:
+    for name in cpu-lowmem cuda-consumer cuda-datacenter; do docker/build.sh "$name" "$@" || exit; done
+
 # Test the built trainer:cpu-lowmem.
 image-test *args:
     pytest -m image "$@"
+
+# Build and test all three images, and build cpu-lowmem twice more to compare digests.
+images-check *args: (images args)
+    TEST_ALL_IMAGES=1 pytest -m image
+
+# Test several nodes, Kubernetes manifests, and the slower cases of many processes.
+cluster-test *args:
+    pytest -m cluster "$@"
+
+# Test on a GPU and measure it beside nanoGPT; --device cpu is a small rehearsal.
+gpu-check *args:
+    python benchmarks/gpu_check.py "$@"
 
 # Install the wheel and a git URL outside the checkout, and run the demo from each.
 install-test *args:
     pytest -m install "$@"
 
-# Renew the image's locked requirements; --upgrade takes newer versions.
+# Renew the images' locked requirements; --upgrade takes newer versions.
 lock *args:
     docker/lock.sh "$@"
 
-# Write docs/settings.md from the declarations.
+# Write docs/settings.md, and each Kubernetes example from the command in its first line.
 reference:
     python -m trainer.cli.reference > docs/settings.md
+    for file in configs/kubernetes/*.yaml; do line=$(head -n 1 "$file"); { echo "$line"; ${line#\# }; } > "$file"; done

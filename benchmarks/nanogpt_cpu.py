@@ -15,47 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from nanogpt import Model, adamw
 from torch import Tensor, nn
 
 LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 4, 4, 128, 64, 12
 STEPS, WARMUP, PEAK_RATE, LAST_RATE = 2000, 100, 1e-3, 1e-4
-
-
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(WIDTH, bias=False)
-        self.qkv = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.attention_out = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.mlp_norm = nn.LayerNorm(WIDTH, bias=False)
-        self.mlp_in = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-        self.mlp_out = nn.Linear(4 * WIDTH, WIDTH, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        parts = self.qkv(self.attention_norm(x)).split(WIDTH, dim=2)
-        q, k, v = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp_out(F.gelu(self.mlp_in(self.mlp_norm(x))))
-
-
-class Model(nn.Module):
-    def __init__(self, vocab_size: int) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(vocab_size, WIDTH)
-        self.positions = nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.norm = nn.LayerNorm(WIDTH, bias=False)
-        for name, weight in self.named_parameters():
-            if weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * LAYERS if "_out" in name else 1))
-
-    def forward(self, windows: Tensor) -> Tensor:
-        """The summed loss of rows that hold inputs and, shifted by one, targets."""
-        x = self.tokens(windows[:, :-1]) + self.positions.weight[: windows.shape[1] - 1]
-        logits = F.linear(self.norm(self.blocks(x)), self.tokens.weight)
-        return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten(), reduction="sum")
 
 
 def rate_at(step: int) -> float:
@@ -66,20 +30,13 @@ def rate_at(step: int) -> float:
 
 
 def train(model: Model, tokens: Tensor) -> None:
-    weights = list(model.parameters())
-    optimizer = torch.optim.AdamW(
-        [
-            {"params": [each for each in weights if each.ndim == 2], "weight_decay": 0.1},
-            {"params": [each for each in weights if each.ndim < 2], "weight_decay": 0.0},
-        ],
-        betas=(0.9, 0.99),
-    )
+    optimizer = adamw(model, betas=(0.9, 0.99))
     for step in range(STEPS):
         for group in optimizer.param_groups:
             group["lr"] = rate_at(step)
         starts = torch.randint(len(tokens) - CONTEXT, (BATCH, 1))
         (model(tokens[starts + torch.arange(CONTEXT + 1)]) / (BATCH * CONTEXT)).backward()
-        nn.utils.clip_grad_norm_(weights, 1.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -97,7 +54,7 @@ def main(action: str, data: str, weights: str, seed: str = "0") -> None:
     split = Path(data, "train.bin" if action == "train" else "val.bin")
     tokens = torch.from_numpy(np.fromfile(split, meta["dtype"]).astype(np.int64))
     torch.manual_seed(int(seed))
-    model = Model(meta["vocab_size"])
+    model = Model(meta["vocab_size"], LAYERS, HEADS, WIDTH, CONTEXT)
     if action == "train":
         train(model, tokens)
         torch.save(model.state_dict(), weights)

@@ -13,7 +13,7 @@ engine=$(docker/engine.sh)
 
 options=(
     --file "docker/$name.Dockerfile"
-    --tag "trainer:$name"
+    --tag "${TAG:-trainer:$name}"
     --build-arg "VERSION=$(sed -n 's/^__version__ = "\(.*\)"/\1/p' src/trainer/__init__.py)"
     --build-arg "COMMIT=$(git describe --always --dirty --abbrev=40 --exclude '*' 2>/dev/null || echo unknown)"
 )

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import random
+import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +16,7 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 PUBLIC_DATA = Path(os.environ.get("PUBLIC_DATA", ROOT.parent / "shared" / "data"))
 
+IMAGES = ("cpu-lowmem", "cuda-consumer", "cuda-datacenter")
 TINY = {
     "n_layer": 2,
     "n_head": 2,
@@ -59,6 +62,17 @@ def public(name):
     if not path.exists():
         pytest.skip(f"needs the public data {name}: set PUBLIC_DATA to the folder that holds it")
     return path
+
+
+def program(name):
+    folders = os.pathsep.join([os.environ.get("TEST_PROGRAMS", ""), os.environ["PATH"]])
+    found = shutil.which(name, path=folders)
+    return found or pytest.skip(f"needs {name}: put it on PATH, or its folder in TEST_PROGRAMS")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def prose(words, seed=0):
@@ -160,3 +174,13 @@ def marked(facts):
         "".join(f"[{s['text']}]" if s["trained"] else s["text"] for s in row)
         for row in facts["examples"]
     ]
+
+
+def stand_in_driver(folder, version, status=100):
+    """A library that answers the first two questions put to NVIDIA's."""
+    folder.mkdir()
+    source = f"""int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}
+        int cuInit(unsigned flags) {{ return {status}; }}"""
+    build = [program("gcc"), "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
+    subprocess.run(build, input=source, text=True, check=True)
+    return folder / "libcuda.so.1"

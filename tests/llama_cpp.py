@@ -1,23 +1,15 @@
 """llama.cpp's programs, as the judge of what we export."""
 
 import json
-import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import pytest
+from helpers import program
 
 # Its defaults keep keys and values in float16.
 _EXACT = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", "1"]
-
-
-def program(name):
-    folders = os.pathsep.join([os.environ.get("TEST_PROGRAMS", ""), os.environ["PATH"]])
-    found = shutil.which(name, path=folders)
-    return found or pytest.skip(f"needs {name}: put it on PATH, or its folder in TEST_PROGRAMS")
 
 
 def _run(name, *args):

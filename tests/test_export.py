@@ -253,6 +253,41 @@ def test_a_run_finishes_its_export_and_never_keeps_a_stale_one(gpt, out, stop_at
     assert (moved / "kept" / "1" / "moved-q8_0.gguf").read_text() == "mine too"
 
 
+def test_an_export_that_the_run_did_not_write_is_set_aside_with_its_weights(trainer, gpt, out):
+    gpt(export="gguf")
+    trainer("export", out, "--out", out, "--quantize=f32")
+    (out / "out-f16.gguf").write_text("mine")
+    gpt(overwrite=True, seed=2)
+    assert exported(out) == []
+    assert exported(out / "kept" / "1") == ["out-f16.gguf", "out-f32.gguf"]
+
+
+def test_a_replaced_folder_keeps_nothing_of_the_model_before(trainer, gpt, base, out, tmp_path):
+    gpt()
+    trainer("export", base, "--format=hf", "--out", tmp_path / "folder")
+    trainer("export", out, "--format=hf", "--out", tmp_path / "folder", "--overwrite")
+    trainer("export", out, "--format=hf", "--out", tmp_path / "fresh")
+    assert contents(tmp_path / "folder") == contents(tmp_path / "fresh")
+
+
+def test_a_template_that_refuses_a_plain_question_stops_only_a_modelfile(trainer, tmp_path, file):
+    saved_model(tmp_path / "base", "llama", chat_tokenizer("{{ raise_exception('no system') }}"))
+    trainer("export", tmp_path / "base", "--out", file)
+    refusal = trainer("export", tmp_path / "base", "--out", file, "--modelfile", status=2)
+    assert "by hand" in refusal.err
+
+
+def test_a_card_tells_files_apart_and_promises_no_more_than_holds(continual, text, out, tmp_path):
+    (val := tmp_path / "held-out" / text.name).parent.mkdir()
+    val.write_text(text.read_text()[::-1])
+    continual(val_data=val)
+    card = (out / "model" / "README.md").read_text()
+    assert "--val-data=held-out/text.txt" in card and "reproduces it" in card
+    text.write_text(text.read_text() * 2)
+    continual(val_data=val)
+    assert "reproduces it" not in (out / "model" / "README.md").read_text()
+
+
 @pytest.mark.parametrize("pipeline", ["gpt", "continual", "sft", "instruct", "lora"])
 def test_the_command_on_a_card_gives_the_same_weights(
     pipeline, gpt, continual, tune, chat_model, text, records, out, tmp_path

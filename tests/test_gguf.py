@@ -109,6 +109,20 @@ def test_an_adapter_on_the_head(tied, trainer, export, tmp_path):
         assert distance(adapted, llama_cpp.last_logits(files[0], PROMPT, files[1])) < 1e-4
 
 
+@pytest.mark.parametrize("is_same", [True, False])
+def test_a_head_that_is_stored_although_the_config_ties_it(is_same, export, tmp_path):
+    model = saved_model(base := tmp_path / "base", "llama")
+    if is_same:
+        model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+        model.save_pretrained(base)
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    path = export(base, "model.gguf")
+    assert ("output.weight" in {each.name for each in gguf.GGUFReader(path).tensors}) != is_same
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(base)
+    assert distance(loaded, llama_cpp.last_logits(path, PROMPT)) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("quantize", "tolerance"), [("f16", 0.01), ("bf16", 0.1), ("q8_0", 0.2), ("q4_0", 1.5)]
 )

@@ -9,6 +9,7 @@ import uuid
 import pytest
 from helpers import (
     CONTINUAL,
+    IMAGES,
     ROOT,
     TINY,
     TUNE,
@@ -18,8 +19,10 @@ from helpers import (
     manifest,
     outcome,
     public,
+    stand_in_driver,
     wait_for,
 )
+from packaging.utils import canonicalize_name
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trainer import __version__
@@ -31,6 +34,7 @@ IMAGE = "trainer:cpu-lowmem"
 class Engine:
     def __init__(self):
         self.name = subprocess.check_output(ROOT / "docker/engine.sh", text=True).strip()
+        self.image = IMAGE
         self.container = f"trainer-test-{uuid.uuid4().hex}"
         # podman is kinder than Kubernetes: it adds a passwd entry and a writable /tmp.
         unkind = ["--passwd=false", "--read-only-tmpfs=false"] if self.name == "podman" else []
@@ -41,7 +45,7 @@ class Engine:
 
     def start(self, options, *args):
         base = [self.name, "run", "--rm", "--network", "none", "--name", self.container]
-        line = list(map(str, [*base, *options, IMAGE, *args]))
+        line = list(map(str, [*base, *options, self.image, *args]))
         return subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
     def run(self, options, *args, status=0):
@@ -56,6 +60,19 @@ def engine():
     engine = Engine()
     yield engine
     engine("rm", "--force", engine.container)
+
+
+@pytest.fixture(params=IMAGES)
+def each_image(request, engine):
+    if request.param != "cpu-lowmem":
+        require_all_images()
+    engine.image = f"trainer:{request.param}"
+    return engine
+
+
+def require_all_images():
+    if not os.environ.get("TEST_ALL_IMAGES"):
+        pytest.skip("takes long: ./just images-check")
 
 
 def readable(model, tmp_path):
@@ -212,10 +229,107 @@ def test_a_full_disk_is_a_plain_failure(engine):
     assert "disk is full" in output
 
 
-def test_it_is_labelled_and_not_root(engine):
-    config = json.loads(engine("image", "inspect", IMAGE).stdout)[0]["Config"]
+def test_it_is_labelled_small_and_not_root(each_image):
+    described = json.loads(each_image("image", "inspect", each_image.image).stdout)[0]
+    config = described["Config"]
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
     assert config["User"] == "10001:10001"
     assert config["Labels"]["org.opencontainers.image.version"] == __version__
     assert config["Labels"]["org.opencontainers.image.revision"].startswith(commit)
-    assert "Usage: trainer" in engine.run([])
+    assert described["Size"] <= (1.4e9 if "cpu" in each_image.image else 6e9)
+    assert "Usage: trainer" in each_image.run([])
+
+
+def test_it_lists_its_packages(each_image):
+    shell = ["--entrypoint", "sh"]
+    installed = (
+        "import importlib.metadata as m; [print(d.name, d.version) for d in m.distributions()]"
+    )
+    found = each_image.run(shell, "-c", f"python -c '{installed}'").split("\n")[:-1]
+    listed = each_image.run(shell, "-c", "cat /opt/trainer/packages/python.txt").split()
+    assert {"==".join(canonicalize_name(each) for each in line.split()) for line in found} == {
+        "==".join(map(canonicalize_name, line.split("=="))) for line in listed
+    }
+    debian = each_image.run(shell, "-c", "cat /opt/trainer/packages/debian.txt")
+    assert "\npython3=" in debian
+    assert ("\nlibibverbs1=" in debian) == ("datacenter" in each_image.image)
+
+
+def test_locked_down_it_trains_gpt_and_lora(each_image, chat_model, records, data, out, tmp_path):
+    is_cuda, many = "cuda" in each_image.image, "consumer" not in each_image.image
+    options = [*each_image.locked_down, "-v", f"{data}:/data:ro", *volume(out)]
+    each_image.run(options, "gpt", *flags(**TINY, processes=1 + many, export="gguf"))
+    assert manifest(out)["environment"]["processes"] == 1 + many
+    mounts = [
+        "-v",
+        f"{records}:/data/rows.jsonl:ro",
+        "-v",
+        f"{readable(chat_model, tmp_path)}:/m:ro",
+    ]
+    options = [*each_image.locked_down, *mounts, *volume(tmp_path / "lora")]
+    settings = flags(**TUNE, model="/m", quantize_base="nf4" if is_cuda else None)
+    each_image.run(options, "lora", *settings)
+    result = manifest(tmp_path / "lora")["result"]
+    assert result["val_loss"] < result["initial_val_loss"]
+
+
+@pytest.mark.parametrize("name", IMAGES[1:])
+def test_a_cuda_image_says_why_it_has_no_gpu(name, engine, tmp_path):
+    require_all_images()
+    engine.image, demo = f"trainer:{name}", ("gpt", "--preset=demo")
+    assert "--gpus all" in engine.run([], *demo, status=2)
+    driver = stand_in_driver(tmp_path / "driver", version=12040)
+    mount = ["-v", f"{driver.parent}:/usr/local/nvidia/lib64:ro"]
+    assert "driver is too old" in engine.run(mount, *demo, status=2)
+
+
+# What Triton does at its first launch, short of loading the result.
+TRITON = """
+import tempfile, triton.backends.nvidia.driver as driver
+from triton.runtime.build import _build
+source = driver.dirname + "/driver.c"
+print(_build("check", source, tempfile.mkdtemp(), ["/driver"], driver.include_dirs, [], []))
+"""
+
+
+@pytest.mark.parametrize("name", IMAGES[1:])
+def test_triton_finds_its_compiler_and_headers(name, engine):
+    require_all_images()
+    engine.image = f"trainer:{name}"
+    assert ".so" in engine.run(["--entrypoint", "python"], "-c", TRITON)
+
+
+def test_a_change_to_the_source_rebuilds_one_small_layer(engine, tmp_path):
+    copy = tmp_path / "copy"
+    for name in ("configs", "docker", "entrypoints", "src"):
+        shutil.copytree(ROOT / name, copy / name)
+    for name in ("LICENSE", ".dockerignore"):
+        shutil.copy(ROOT / name, copy)
+    with (copy / "src/trainer/__init__.py").open("a") as file:
+        file.write("# changed\n")
+    before, after = layers_of(engine, IMAGE), built_layers(engine, copy)
+    assert before[:-1] == after[:-1] and before[-1] != after[-1]
+    size = engine.run(["--entrypoint", "du"], "-sm", "/opt/trainer").split()[0]
+    assert int(size) < 10
+
+
+def test_two_uncached_builds_give_one_digest(engine):
+    require_all_images()
+    assert built_layers(engine, ROOT, "--no-cache") == built_layers(engine, ROOT, "--no-cache")
+
+
+def layers_of(engine, image):
+    return json.loads(engine("image", "inspect", image).stdout)[0]["RootFS"]["Layers"]
+
+
+def built_layers(engine, root, *options):
+    """With --no-cache, the image's id follows them."""
+    tag = f"{engine.container}:rebuilt"
+    pull = ["--pull=never"] if "BASE_IMAGE" in os.environ and engine.name == "podman" else []
+    build = [root / "docker/build.sh", "cpu-lowmem", *pull, *options]
+    subprocess.run(build, env=os.environ | {"TAG": tag}, check=True, capture_output=True)
+    try:
+        identity = json.loads(engine("image", "inspect", tag).stdout)[0]["Id"]
+        return layers_of(engine, tag) + [identity] * bool(options)
+    finally:
+        engine("rmi", tag)

@@ -7,8 +7,7 @@ import subprocess
 import urllib.request
 
 import pytest
-from helpers import turns, wait_for, write_jsonl
-from llama_cpp import program
+from helpers import free_port, program, turns, wait_for, write_jsonl
 from tiny_models import chat_tokenizer, published_templates, saved_model
 
 from trainer.data.records.chat import ChatFormat
@@ -50,8 +49,7 @@ class Ollama:
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        client = Ollama(tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free.getsockname()[1]}")
+    client = Ollama(tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{free_port()}")
     serve = [program("ollama"), "serve"]
     with subprocess.Popen(serve, env=client.environment, stderr=subprocess.DEVNULL) as server:
         try:

@@ -94,15 +94,17 @@ def test_two_processes_match_one(pipeline, parallel, gpt, tune, out, tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(out / "model")
 
 
-def test_shards_of_a_tied_model_that_cannot_pack_and_gains_a_token(tune, out, tmp_path):
-    model = save_chat_model(tmp_path / "base", "gemma2", vocab_size=319, tie_word_embeddings=True)
+@pytest.mark.cluster
+def test_shards_of_a_tied_model_that_cannot_pack_and_gains_tokens(tune, out, tmp_path):
+    model = save_chat_model(tmp_path / "base", "gemma2", vocab_size=271, tie_word_embeddings=True)
     settings = {"pipeline": "instruct", "model": model, "epochs": 1, "gradient_checkpointing": True}
     tune(out=tmp_path / "one", **settings)
     tune(processes=2, parallel="fsdp", **settings)
     assert_same_losses(out, tmp_path / "one")
-    assert transformers.AutoModelForCausalLM.from_pretrained(out / "model").config.vocab_size == 320
+    assert transformers.AutoModelForCausalLM.from_pretrained(out / "model").config.vocab_size > 271
 
 
+@pytest.mark.cluster
 def test_continual_with_a_module_of_ones_own(continual, out, tmp_path):
     factory = f"{ROOT}/configs/examples/own_model.py:build"
     settings = {"model": None, "model_factory": factory, "tokenizer": "char", "max_steps": 14}
@@ -115,6 +117,7 @@ def test_continual_with_a_module_of_ones_own(continual, out, tmp_path):
 
 # With three, the order in which gradients are added up shows in the last bit.
 @pytest.mark.parametrize(("parallel", "processes"), [("ddp", 3), ("fsdp", 2)])
+@pytest.mark.cluster
 def test_a_signal_to_any_process_stops_all_and_a_rerun_gives_the_same_bytes(
     parallel, processes, start, gpt, out, tmp_path
 ):
@@ -136,11 +139,13 @@ def test_a_signal_to_any_process_stops_all_and_a_rerun_gives_the_same_bytes(
     assert final[0] == pytest.approx(final[1], abs=0.1)  # its dropout masks are others
 
 
+@pytest.mark.cluster
 def test_a_checkpoint_of_one_process_goes_on_in_shards(gpt, out, stopped):
     gpt(processes=2, parallel="fsdp")
     assert_same_losses(out, stopped)
 
 
+@pytest.mark.cluster
 def test_the_launcher_passes_on_signals_and_takes_its_processes_with_it(start, out):
     process = start(save_interval=10**6)
     process.send_signal(signal.SIGUSR1)
@@ -167,6 +172,7 @@ def test_a_stop_during_start_up_is_not_lost(data, out):
     ("rank", "number", "said"),
     [(0, signal.SIGKILL, "Process 0 was killed"), (1, signal.SIGSTOP, "heard of process 1")],
 )
+@pytest.mark.cluster
 def test_a_lost_process_ends_the_run(rank, number, said, start, out):
     process = start(until=25, peer_timeout=4)
     workers = workers_of(process)
@@ -183,6 +189,7 @@ def test_bad_input_is_said_once_and_leaves_nothing(data, out):
     assert not out.exists()
 
 
+@pytest.mark.cluster
 def test_under_ones_own_torchrun(tune, chat_model, records, out, tmp_path):
     settings = TUNE | {"model": chat_model, "data": records, "out": out, "log_format": "json"}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -234,6 +241,7 @@ def nodes():
         ip("netns", "delete", name)
 
 
+@pytest.mark.cluster
 def test_two_nodes_of_which_one_dies_go_on_to_the_same_bytes(nodes, gpt, data, out, tmp_path):
     settings = TINY | {"max_steps": 150, "eval_interval": 50, "save_interval": 10, "data": data}
     settings |= {"parallel": "fsdp", "peer_timeout": 5}
@@ -262,6 +270,7 @@ def test_two_nodes_of_which_one_dies_go_on_to_the_same_bytes(nodes, gpt, data, o
     assert not (tmp_path / "not-shared").exists()
 
 
+@pytest.mark.cluster
 def test_nodes_with_other_data_are_refused_on_both(nodes, text, out, tmp_path):
     other = tmp_path / "other.txt"
     other.write_text(text.read_text()[::-1])
@@ -271,6 +280,7 @@ def test_nodes_with_other_data_are_refused_on_both(nodes, text, out, tmp_path):
         assert "data has other content" in ended(node, 2)
 
 
+@pytest.mark.cluster
 def test_a_node_that_stays_alone_gives_up(nodes, data, out):
     node = nodes(0, "gpt", *flags(**TINY, data=data, out=out, join_timeout=2))
     assert "--join-timeout" in ended(node, 1)

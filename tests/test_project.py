@@ -1,5 +1,6 @@
 """The project as it is shipped: its lock, its layers of imports, and its packages."""
 
+import json
 import re
 import subprocess
 import sys
@@ -7,8 +8,11 @@ import sysconfig
 import tomllib
 
 import pytest
-from helpers import ROOT, manifest
+from helpers import IMAGES, ROOT, manifest, program
 from packaging.requirements import Requirement
+
+from trainer.cli.pipelines import PIPELINES
+from trainer.settings.layers import resolve
 
 LAYERS = ["cli", "pipelines", "engine", "export", "data", "models", "runs", "host", "settings"]
 
@@ -20,15 +24,32 @@ def test_imports_point_down_the_layers():
             assert imported <= set(LAYERS[depth:]), path
 
 
-def test_the_lock_hashes_every_pin_and_meets_the_requirements():
-    pins = (ROOT / "docker/cpu-lowmem.lock").read_text().replace("\\\n", "").splitlines()
-    assert [
-        pin for pin in pins if not re.fullmatch(r"\S+==\S+( +--hash=sha256:\w{64})+", pin)
-    ] == []
-    versions = dict(pin.split()[0].split("==") for pin in pins)
+def test_the_locks_hash_every_pin_meet_the_requirements_and_agree():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for needed in map(Requirement, project["dependencies"]):
-        assert versions[needed.name] in needed.specifier
+    agreed = {}
+    for name in IMAGES:
+        pins = (ROOT / f"docker/{name}.lock").read_text().replace("\\\n", "").splitlines()
+        assert [
+            pin for pin in pins if not re.fullmatch(r"\S+==\S+( +--hash=sha256:\w{64})+", pin)
+        ] == []
+        versions = dict(pin.split()[0].split("==") for pin in pins)
+        extra = project["optional-dependencies"]["nf4"] if name.startswith("cuda") else []
+        for needed in map(Requirement, project["dependencies"] + extra):
+            assert versions[needed.name] in needed.specifier
+        assert versions["torch"].endswith("+cpu") == name.startswith("cpu")
+        for package, version in versions.items():
+            release = version.removesuffix("+cpu")
+            assert agreed.setdefault(package, release) == release, package
+
+
+def test_compose_accepts_the_example():
+    command = [program("docker-compose"), "--file", ROOT / "configs/examples/compose.yaml"]
+    resolved = json.loads(subprocess.check_output([*command, "config", "--format", "json"]))
+    variables = resolved["services"]["trainer"]["environment"]
+    given = {name.removeprefix("TRAINER_").lower(): text for name, text in variables.items()}
+    del given["hf_token"]
+    pipeline = given.pop("pipeline")
+    assert resolve(pipeline, PIPELINES[pipeline].settings, given).settings.preset == given["preset"]
 
 
 @pytest.mark.install

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.cli import reference
-from trainer.cli.commands import PIPELINES
+from trainer.cli.pipelines import PIPELINES
 from trainer.settings import files
 from trainer.settings.declare import Kind
 from trainer.settings.errors import InputError

@@ -5,8 +5,9 @@ import os
 import click
 
 from trainer import __version__
-from trainer.cli.commands import PIPELINES, Commands
+from trainer.cli.commands import Commands
 from trainer.cli.display import Output
+from trainer.cli.pipelines import PIPELINES
 from trainer.cli.termination import conclude
 from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest

@@ -1,16 +1,14 @@
 """The commands. Each resolves its settings first, and only then imports what does the work."""
 
-import importlib
 import json
 import logging
 import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -18,20 +16,19 @@ from trainer.cli.display import Output, aligned, write_result
 from trainer.cli.inspection import describe
 from trainer.cli.member import Member
 from trainer.cli.options import SettingsCommand
+from trainer.cli.pipelines import PIPELINES, pipeline_command, require_pipeline, task_of
 from trainer.cli.termination import conclude
 from trainer.host.endings import Ending
 from trainer.host.libraries import give_way, set_up_libraries
 from trainer.host.signals import StopRequest
 from trainer.host.team import is_started_as_member
-from trainer.host.units import format_bytes
 from trainer.settings import files
-from trainer.settings.continual import ContinualSettings
 from trainer.settings.declare import Settings
-from trainer.settings.errors import InputError, TrainerError, suggest
-from trainer.settings.gpt import GptSettings
+from trainer.settings.errors import InputError, TrainerError
+from trainer.settings.kubernetes import JobSettings
 from trainer.settings.layers import Resolved, resolve, unknown_variables
 from trainer.settings.lora import LoraSettings
-from trainer.settings.records import InspectSettings, InstructSettings, SftSettings
+from trainer.settings.records import InspectSettings
 from trainer.settings.tools import EvalSettings, ExportSettings, PrepareSettings, SampleSettings
 from trainer.settings.training import TrainSettings
 
@@ -43,55 +40,6 @@ S = TypeVar("S", bound=Settings)
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    settings: type[TrainSettings]
-    task: str  # the class in trainer.pipelines.NAME
-    help: str
-    example: str
-
-
-PIPELINES = {
-    "gpt": Pipeline(
-        GptSettings,
-        "GptTask",
-        "Pre-train a language model from scratch.",
-        "trainer gpt --data books/ --out runs/books --preset cpu_quick",
-    ),
-    "continual": Pipeline(
-        ContinualSettings,
-        "ContinualTask",
-        "Keep training a model over a large token stream.",
-        "trainer continual --model runs/books --data corpus/ --out runs/more --preset single_pass",
-    ),
-    "sft": Pipeline(
-        SftSettings,
-        "SftTask",
-        "Fine-tune a whole model on chat or instruction records.",
-        "trainer sft --data chats.jsonl --out runs/chats --model Qwen/Qwen3-0.6B",
-    ),
-    "instruct": Pipeline(
-        InstructSettings,
-        "InstructTask",
-        "Teach a base model to answer prompts.",
-        "trainer instruct --data questions.csv --out runs/answers --model runs/books",
-    ),
-    "lora": Pipeline(
-        LoraSettings,
-        "LoraTask",
-        "Train a LoRA adapter, also for a model far larger than memory.\n\n"
-        "With a NAME, it trains on NAME.jsonl in the folder --data, or as adapters.yaml there "
-        "says, into OUT/NAME.",
-        "trainer lora --data chats.jsonl --out runs/chats --preset offload --memory-limit 2GiB",
-    ),
-}
-
-
-def task_of(pipeline: str) -> "type[Task]":
-    module = importlib.import_module(f"trainer.pipelines.{pipeline}")
-    return cast("type[Task]", getattr(module, PIPELINES[pipeline].task))
-
-
 class Commands:
     def __init__(self, stop: StopRequest, output: Output) -> None:
         self._stop = stop
@@ -100,21 +48,8 @@ class Commands:
 
     def all(self) -> list[click.Command]:
         run = [click.Argument(["run"])]
-        pipelines = [
-            SettingsCommand(
-                name,
-                pipeline.settings,
-                self._lora if name == "lora" else partial(self._pipeline, name),
-                [click.Argument(["name"], required=False)] if name == "lora" else [],
-                help=f"{pipeline.help}\n\n\b\nExample: {pipeline.example}",
-                epilog="Each flag is also a variable (TRAINER_MAX_STEPS) and a key in --config "
-                "(max_steps). A preset comes before the defaults shown here. "
-                "To continue a run, give the same command again.",
-            )
-            for name, pipeline in PIPELINES.items()
-        ]
         return [
-            *pipelines,
+            *(pipeline_command(name, partial(self._pipeline, name)) for name in PIPELINES),
             SettingsCommand(
                 "prepare",
                 PrepareSettings,
@@ -152,6 +87,21 @@ class Commands:
                 help="Write a run or a model for llama.cpp and Ollama, or merge an adapter.\n\n"
                 "\b\nExample: trainer export runs/chats --merge --quantize q4_0 --out chats.gguf",
             ),
+            SettingsCommand(
+                "k8s",
+                JobSettings,
+                self._kubernetes,
+                [
+                    click.Argument(["pipeline"]),
+                    click.Argument(
+                        ["rest"], nargs=-1, type=click.UNPROCESSED, metavar="[ITS FLAGS]"
+                    ),
+                ],
+                help="Check a pipeline's settings, and print a Kubernetes Job that runs it.\n\n"
+                "With --nodes N it is an Indexed Job, with its Service.\n\n\b\nExample: "
+                "trainer k8s gpt --preset rtx3090_8h --image trainer:cuda-consumer",
+                context_settings={"ignore_unknown_options": True},
+            ),
             click.Command(
                 "presets",
                 callback=_list_presets,
@@ -178,16 +128,10 @@ class Commands:
         return resolved
 
     def _pipeline(self, name: str, flags: Mapping[str, str]) -> None:
-        self._train(self._resolve(name, PIPELINES[name].settings, flags))
-
-    def _lora(self, name: str | None, flags: Mapping[str, str]) -> None:
-        if name is not None:
-            if flags.get("adapter", name) != name:
-                raise InputError(f"{name} and --adapter disagree.", "Keep one of them.")
-            if Path(name).name != name or Path(name).suffix in (".jsonl", ".json", ".csv"):
-                raise InputError(f"{name} is a path, not an adapter's name.", "Give it as --data.")
-            flags = {**flags, "adapter": name}
-        resolved = self._resolve("lora", LoraSettings, flags)
+        if name != "lora":
+            self._train(self._resolve(name, PIPELINES[name].settings, flags))
+            return
+        resolved = self._resolve(name, LoraSettings, flags)
         from trainer.cli.lora import LoraCommand
 
         LoraCommand(self._stop, self._output.display, self._train).run(resolved, flags)
@@ -262,9 +206,24 @@ class Commands:
         from trainer.pipelines.export import export
 
         facts = export(run, settings, self._stop, self._output.display)
-        size = format_bytes(facts["bytes"])
-        said = f"Wrote {facts['out']}: the {facts['kind']}, {facts['quantize']}, {size}."
+        said = "Wrote {out}: the {kind}, {quantize}, {bytes:,} bytes.".format(**facts)
         write_result(json.dumps(facts) if settings.json else said)
+
+    def _kubernetes(self, name: str, rest: Sequence[str], flags: Mapping[str, str]) -> None:
+        from trainer.cli.kubernetes import render
+
+        require_pipeline(name)
+        job = self._resolve("k8s", JobSettings, flags)
+        # In an image, TRAINER_IMAGE says which one it is, and not where a cluster finds it.
+        if job.sources["image"] != "flag":
+            raise InputError("A Job needs --image.", "Give it as the cluster can pull it.")
+
+        def show(its_flags: Mapping[str, str]) -> None:
+            write_result(render(job.settings, resolve(name, PIPELINES[name].settings, its_flags)))
+
+        command = pipeline_command(name, show)
+        with command.make_context(name, list(rest), click.get_current_context()) as context:
+            command.invoke(context)
 
 
 def _typed_prompts(first: str) -> Iterator[str]:
@@ -291,8 +250,8 @@ def _report(facts: Mapping[str, Any], as_json: bool) -> None:
 
 
 def _list_presets(pipeline: str | None, as_json: bool) -> None:
-    if pipeline and pipeline not in PIPELINES:
-        raise InputError(f"There is no pipeline {pipeline!r}.", suggest(pipeline, PIPELINES))
+    if pipeline:
+        require_pipeline(pipeline)
     listing: dict[str, dict[str, Any]] = {}
     lines = []
     for name in [pipeline] if pipeline else PIPELINES:

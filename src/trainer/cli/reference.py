@@ -1,8 +1,9 @@
 """Prints docs/settings.md from the declarations."""
 
-from trainer.cli.commands import PIPELINES, Commands
+from trainer.cli.commands import Commands
 from trainer.cli.display import Output
 from trainer.cli.options import SettingsCommand, describe_default, describe_flag, grouped
+from trainer.cli.pipelines import PIPELINES
 from trainer.host.signals import StopRequest
 from trainer.settings.declare import flag
 

@@ -8,9 +8,9 @@ import threading
 import time
 from pathlib import Path
 
-from trainer.cli.commands import PIPELINES, task_of
 from trainer.cli.display import Output
 from trainer.cli.member import Member
+from trainer.cli.pipelines import PIPELINES, task_of
 from trainer.host.endings import Ending
 from trainer.host.signals import SIGNALS, StopRequest
 from trainer.pipelines.launch import take_part

@@ -22,6 +22,7 @@ class Destination:
         self._check_stop = check_stop
         self._overwrite = overwrite
         self.paths: list[Path] = []
+        self.outdated: list[Path] = []
 
     def begin(self, name: str) -> Path:
         """The empty file to write. Files take their names in the order in which they were begun."""
@@ -37,6 +38,13 @@ class Destination:
     def write(self, name: str, content: bytes) -> None:
         self.begin(name).write_bytes(content)
         self._require_no_loss(self._folder / name)
+
+    def leave_out(self, name: str) -> None:
+        """An earlier export's file of that name would pass for a part of this one."""
+        if (path := self._folder / name).is_file() and path not in self.paths:
+            if not self._overwrite:
+                raise _taken(path)
+            self.outdated.append(path)
 
     def append(self, name: str, blocks: Iterable[bytes | memoryview], size: int) -> None:
         """Add blocks of that size in all to a file that was begun."""
@@ -60,9 +68,13 @@ class Destination:
         if self._overwrite or not path.exists():
             return
         if not filecmp.cmp(path, files.partial_path(path), shallow=False):
-            raise InputError(
-                f"{path} exists, with other content.", "Choose another --out, or pass --overwrite."
-            )
+            raise _taken(path)
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(
+        f"{path} exists, with other content.", "Choose another --out, or pass --overwrite."
+    )
 
 
 @contextmanager
@@ -75,6 +87,8 @@ def exporting_to(
             yield destination
             for path in destination.paths:
                 files.sync(files.partial_path(path))
+            for path in destination.outdated:
+                path.unlink()
             for path in destination.paths:
                 files.partial_path(path).replace(path)
             files.sync(folder)

@@ -78,7 +78,7 @@ class Family:
             if (value := getattr(config, name)) not in values:
                 raise UnsupportedError(f"GGUF export cannot express {name}={value} of {kind}.")
         metadata = {
-            Keys.LLM.CONTEXT_LENGTH: config.max_position_embeddings,
+            Keys.LLM.CONTEXT_LENGTH: min(config.max_position_embeddings, 2**32 - 1),
             Keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
             Keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
             Keys.LLM.VOCAB_SIZE: config.vocab_size,

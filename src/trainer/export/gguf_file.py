@@ -86,6 +86,7 @@ class GgufFile:
             **family.metadata,
             **words.metadata(source.config.vocab_size, source.end_ids),
         }
+        family.notes += words.notes
         return cls(family, metadata, entries)
 
     @classmethod
@@ -162,7 +163,7 @@ def named_weights(
         raise UnsupportedError(f"{model_name} holds {min(extra)}, for which GGUF has no place.")
     named = {}
     # A tied head is left out: llama.cpp then takes the embedding.
-    for name, empty in model.named_parameters(remove_duplicate=not weights.is_untied):
+    for name, empty in model.named_parameters(remove_duplicate=not weights.has_own_head()):
         tied = (
             other for other, each in model.named_parameters(remove_duplicate=False) if each is empty
         )

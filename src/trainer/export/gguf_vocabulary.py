@@ -14,6 +14,7 @@ from gguf import Keys, TokenType
 from trainer.data.records.chat import ChatFormat
 from trainer.data.tokenizer import END_TOKEN, MAIN_FILE, Tokenizer
 from trainer.export.gguf_families import Metadata, UnsupportedError
+from trainer.settings.errors import InputError
 
 _KEYS = Keys.Tokenizer
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -39,8 +40,8 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, *, is_of_plain_text: bool) -> None:
         """Refuses a tokenizer that llama.cpp would not follow."""
         self._tokenizer = tokenizer
-        answers = "default" in tokenizer.chat_templates and not is_of_plain_text
-        self.chat = ChatFormat(tokenizer) if answers else None
+        self.answers = "default" in tokenizer.chat_templates and not is_of_plain_text
+        self.chat = _usable_chat(tokenizer) if self.answers else None
         self._is_of_plain_text = is_of_plain_text
         described = json.loads(tokenizer.backend.to_str())
         self._added = tokenizer.backend.get_added_tokens_decoder()
@@ -61,6 +62,14 @@ class Vocabulary:
             return ids
         prompt = self._tokenizer.encode(self.chat.plain_prompt)
         return ids if prompt[: len(ids)].tolist() == ids else []
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"llama.cpp keeps the spaces beside {each.content}, which this tokenizer drops."
+            for each in self._added.values()
+            if each.lstrip or each.rstrip
+        ][:1]
 
     @property
     def splitter(self) -> str | None:
@@ -170,6 +179,15 @@ class Vocabulary:
             **dict(zip((_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID), ends, strict=False)),
         }
         return {key: index for key, index in ids.items() if index is not None}
+
+
+def _usable_chat(tokenizer: Tokenizer) -> ChatFormat | None:
+    """A template that refuses a plain question still goes into the file, for llama.cpp to try."""
+    chat = ChatFormat(tokenizer)
+    try:
+        return chat if chat.plain_prompt and chat.end_token else None
+    except InputError:
+        return None
 
 
 def _steps(described: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from trainer.data.records.chat import ChatFormat
-from trainer.data.tokenizer import Tokenizer
+from trainer.data.tokenizer import FILES, Tokenizer
 from trainer.export.destination import Destination
 from trainer.export.tensor_file import Listed, header
 from trainer.export.weights import BLOCK_ELEMENTS, SavedWeights, Weight, require_in_range
 from trainer.models.adapters import SavedAdapter
 from trainer.models.source import GENERATION_CONFIG, ModelSource
+from trainer.runs.card import CARD
 from trainer.runs.checkpoints import WEIGHTS
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -47,6 +48,8 @@ class MergedFolder:
                 destination.write(path.name, path.read_bytes())
         if generation := self._generation_config():
             destination.write(GENERATION_CONFIG, _as_json(generation))
+        for name in (*FILES, GENERATION_CONFIG, CARD):
+            destination.leave_out(name)
         self._write_weights(destination)
         destination.write("config.json", _as_json(self._config()))  # last: it makes this a model
         share = math.sqrt(self._squared_rounding / (self._squared_update or math.inf))

@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 def modelfile(model: str, adapter: str | None, words: Vocabulary) -> str:
     """For those files beside it."""
     chat = words.chat
+    if words.answers and chat is None:
+        raise _by_hand("refuses a plain question")
+    if model == adapter:
+        raise InputError(f"{model} is the Modelfile's name for the base.", "Choose another --out.")
     lines = [f"FROM {_file(model)}", *([f"ADAPTER {_file(adapter)}"] if adapter else [])]
     if chat is None:
         lines.append("TEMPLATE {{ .Prompt }}")
@@ -56,10 +60,7 @@ def _go_template(chat: ChatFormat, start: str) -> str:
             chat.render(chat.fitted(turns), [], for_answer=True).removeprefix(start).split(_PROBE)
         )
         if len(parts) != len(roles) + 1:
-            raise InputError(
-                "The chat template repeats or drops turns, so Ollama's cannot be drawn from it.",
-                "Leave out --modelfile, and write one by hand.",
-            )
+            raise _by_hand("repeats or drops turns")
         return parts
 
     opening, closing = around("user")
@@ -79,6 +80,13 @@ def _go_template(chat: ChatFormat, start: str) -> str:
         f"{_literal(before_answer)}{{{{ .Content }}}}{_literal(after_answer)}\n"
         "{{- end }}\n"
         f"{{{{- end }}}}{_literal(closing)}"
+    )
+
+
+def _by_hand(fault: str) -> InputError:
+    return InputError(
+        f"The chat template {fault}, so Ollama's cannot be drawn from it.",
+        "Leave out --modelfile, and write one by hand.",
     )
 
 

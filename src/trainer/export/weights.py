@@ -69,6 +69,16 @@ class SavedWeights:
             for target in adapter.targets:
                 self._fold(target, adapter, source.name)
 
+    def has_own_head(self) -> bool:
+        """Whatever the config says, transformers uses a stored head that is not the embedding."""
+        if self.is_untied:
+            return True
+        every = self.model.named_parameters(remove_duplicate=False)
+        embedding = self.model.get_input_embeddings().weight
+        keys = [self.keys[name] for name, each in every if each is embedding and name in self.keys]
+        copies = zip(*(self.by_key[key].blocks() for key in keys), strict=True)
+        return len(keys) > 1 and not all(torch.equal(*pair) for pair in copies)
+
     def _fold(self, target: str, adapter: SavedAdapter, base: str) -> None:
         name, module = f"{target}.weight", self.model.get_submodule(target)
         every = self.model.named_parameters(remove_duplicate=False)

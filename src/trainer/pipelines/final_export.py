@@ -9,6 +9,7 @@ from trainer.export.gguf_families import Family
 from trainer.export.gguf_file import GgufFile, named_weights
 from trainer.export.gguf_vocabulary import Vocabulary
 from trainer.export.weights import SavedWeights
+from trainer.host.files import partial_path, sha256_file
 from trainer.host.signals import StopRequest
 from trainer.models.adapters import SavedAdapter
 from trainer.models.source import ModelSource
@@ -51,17 +52,17 @@ class FinalExport:
         """Unless it is there already, perhaps under the name that the folder had before."""
         run = folder.read_manifest()
         assert run and run.result
-        is_adapter, written = self._base is not None, run.result.setdefault("exports", {})
-        name = written.get(self._quantize)
-        if name and (folder.path / name).is_file():
+        written = run.result.setdefault("exports", {})
+        if folder.holds_export(written.get(self._quantize)):
             return
-        path = folder.path / export_name(folder.path, self._quantize, is_adapter=is_adapter)
-        kept.set_aside(folder.path, [path] * path.exists(), "no run wrote this")
-        written[self._quantize] = path.name  # first, so that no file outlives its weights unlisted
-        folder.write_manifest(run)
+        name = export_name(folder.path, self._quantize, is_adapter=self._base is not None)
+        path = folder.path / name
+        kept.set_aside(folder.path, [path] * path.exists(), "this run did not write it")
         stop.how_to_continue = "The model is saved. Give the same command again to export it."
         with exporting_to(folder.path, display, stop, overwrite=False) as destination:
-            self._file_of(folder.model).write(destination, path.name)
+            self._file_of(folder.model).write(destination, name)
+            written[self._quantize] = {"name": name, "sha256": sha256_file(partial_path(path))}
+            folder.write_manifest(run)  # first, so that the file is never there unlisted
         log.info("For llama.cpp: %s", path)
 
     def _file_of(self, model: Path) -> GgufFile:

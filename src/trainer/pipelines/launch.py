@@ -1,5 +1,6 @@
 """From a pipeline's settings to its run, in this process or in several."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
 
+log = logging.getLogger(__name__)
+
 
 def launch(
     pipeline: type[Task], resolved: Resolved[TrainSettings], stop: StopRequest, display: Display
@@ -30,6 +33,8 @@ def launch(
     settings, folder = resolved.settings, RunFolder(Path(resolved.settings.out))
     if settings.node_rank == 0:
         _check_out(settings)
+    if settings.export == "none" and resolved.is_given("quantize"):
+        log.warning("--quantize does nothing without --export gguf.")
     team = Team(count_processes(resolved), settings.nodes)
     attempt = partial(Attempt(pipeline, folder, team, stop, display).lead)
     if settings.dry_run:

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,14 @@ _NOT_AS_GIVEN = (
 )
 _LINE = 96
 
+Shorten = Callable[[str], str]
+
 
 def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
     """Of a run that has its result."""
     result, settings = run.result or {}, run.settings
-    base = _short(settings["model"]) if run.inputs.get("model") and settings.get("model") else None
+    short = _short_names(run, declared)
+    base = short(settings["model"]) if run.inputs.get("model") and settings.get("model") else None
     is_on_hub = bool(run.inputs.get("revision"))
     header = {
         "library_name": "peft" if run.pipeline == "lora" else "transformers",
@@ -68,8 +71,8 @@ def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
     )
     image = f", in the image {machine['image']}" if machine["image"] else ""
     notes = [f"It ran on {machine['gpu'] or machine['cpu']}{image}, with {versions}."]
-    if len(run.arithmetic) > 1 or run.origins:
-        notes.append("Its settings or machine changed on the way: run.json has those before.")
+    if len(run.arithmetic) > 1:
+        notes.append("Earlier steps were computed otherwise, which changes rounding: see run.json.")
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {'An adapter' if run.pipeline == 'lora' else 'A model'} from `trainer {run.pipeline}`",
@@ -77,8 +80,10 @@ def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
         "## SHA-256",
         "\n".join(f"- {label}: `{digest}`" for label, digest in hashes.items()),
         "## Settings",
-        "This command reproduces it, in a folder that holds the files that it names.",
-        _fenced(_wrapped(["trainer", run.pipeline, *_flags(run, declared), "--out=reproduced"])),
+        _promise(run),
+        _fenced(
+            _wrapped(["trainer", run.pipeline, *_flags(run, declared, short), "--out=reproduced"])
+        ),
         "\n".join(notes),
     ]
     return "\n\n".join(sections) + "\n"
@@ -87,6 +92,7 @@ def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
 def merged_card(card: str, quantize: str | None) -> str:
     """For the transformers folder that was made of the result that has this card."""
     merged = card.replace("library_name: peft", "library_name: transformers", 1)
+    merged = merged.replace("# An adapter from", "# A model with an adapter from", 1)
     changes = ["merged with its base model"] * (merged != card) + [f"in {quantize}"] * bool(
         quantize
     )
@@ -96,7 +102,21 @@ def merged_card(card: str, quantize: str | None) -> str:
     return merged + note if changes else card
 
 
-def _flags(run: Manifest, declared: Mapping[str, Declaration]) -> Iterator[str]:
+def _promise(run: Manifest) -> str:
+    if len(run.inputs.get("stream", {}).get("parts", ())) > 1:
+        return (
+            "Its data grew on the way, and this command ran after each addition. run.json gives "
+            "the size of each part."
+        )
+    if run.origins:
+        return (
+            f"It went on from step {run.origins[-1]['step']:,} of an earlier run, whose settings "
+            "are under `origins` in run.json. From that checkpoint, this command reproduces it."
+        )
+    return "This command reproduces it, in a folder that holds the files that it names."
+
+
+def _flags(run: Manifest, declared: Mapping[str, Declaration], short: Shorten) -> Iterator[str]:
     names = [name for name, each in declared.items() if each.kind is not Kind.FREE]
     chosen = {name: run.settings[name] for name in ("preset", *names) if name not in _NOT_AS_GIVEN}
     chosen |= {
@@ -114,21 +134,33 @@ def _flags(run: Manifest, declared: Mapping[str, Declaration]) -> Iterator[str]:
         if isinstance(value, bool):
             yield flag(name if value else f"no_{name}")
         elif value is not None:
-            yield f"{flag(name)}={shlex.quote(_text(name, value, declared[name]))}"
+            yield f"{flag(name)}={shlex.quote(_text(name, value, declared[name], short))}"
 
 
-def _text(name: str, value: Any, declaration: Declaration) -> str:
+def _text(name: str, value: Any, declaration: Declaration, short: Shorten) -> str:
     if name == "model_factory":
         place, _, function = value.rpartition(":")
-        return f"{_short(place)}:{function}"
+        return f"{short(place)}:{function}"
     if declaration.parser in (values.PATH, values.TOKENIZER):
-        return _short(value)
+        return short(value)
     return json.dumps(value) if isinstance(value, Mapping) else str(value)
 
 
-def _short(name: str) -> str:
-    """A card gets published, and where a file lay is nobody's business."""
-    return Path(name).name if Path(name).is_absolute() else name
+def _short_names(run: Manifest, declared: Mapping[str, Declaration]) -> Shorten:
+    """A card gets published, so of an absolute path it keeps only what tells it from the others."""
+    given = (run.settings[name] for name, each in declared.items() if each.kind is Kind.INPUT)
+    paths = {Path(each) for each in given if isinstance(each, str)}
+
+    def short(name: str) -> str:
+        path = Path(name)
+        if not path.is_absolute():
+            return name
+        kept = 2 if path.name in ("model", "best") else 1
+        while any(each.parts[-kept:] == path.parts[-kept:] for each in paths - {path}):
+            kept += 1
+        return "/".join(path.parts[1:][-kept:])
+
+    return short
 
 
 def _wrapped(words: list[str]) -> str:

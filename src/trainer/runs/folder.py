@@ -15,6 +15,7 @@ from trainer.runs.lock import RunLock
 from trainer.runs.manifest import DamageError, Manifest, read_json
 from trainer.runs.segments import SegmentModels
 from trainer.settings.errors import InputError
+from trainer.settings.training import WEIGHT_TYPES
 
 MANIFEST = "run.json"
 BEST_RECORD = "best.json"
@@ -83,14 +84,26 @@ class RunFolder:
         for folder in (self.model, self.best):
             files.recover_folder(folder)
 
+    def holds_export(self, listed: dict[str, str] | None) -> bool:
+        """`listed` is an entry of the result's `exports`."""
+        if listed is None or not (path := self.path / Path(listed["name"]).name).is_file():
+            return False
+        return files.sha256_file(path) == listed["sha256"]
+
     def remove_model(self, manifest: Manifest | None) -> None:
         """And its exports, which would otherwise pass for those of the next weights."""
         result = (manifest.result if manifest else None) or {}
-        for name in result.get("exports", {}).values():
-            path = self.path / Path(name).name
-            if path.suffix == ".gguf":
-                path.unlink(missing_ok=True)
-                files.partial_path(path).unlink(missing_ok=True)
+        for listed in filter(self.holds_export, result.get("exports", {}).values()):
+            (self.path / Path(listed["name"]).name).unlink()
+        usual = [
+            self.path / export_name(self.path, kind, is_adapter=is_adapter)
+            for kind in WEIGHT_TYPES
+            for is_adapter in (False, True)
+        ]
+        for path in usual:
+            files.partial_path(path).unlink(missing_ok=True)
+        if manifest:
+            kept.set_aside(self.path, [*filter(Path.is_file, usual)], "the weights will change")
         card, written = self.model / CARD, [*result.get("files", ())]
         if card.is_file() and files.sha256_file(card) == result.get("card_sha256"):
             written.append(CARD)  # one that was edited is the user's

@@ -29,6 +29,7 @@ class Resolved(Generic[S_co]):
     command: str
     settings: S_co
     sources: Mapping[str, str]  # the layer that each value came from
+    texts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # and how it was written
 
     def is_given(self, name: str) -> bool:
         """Whether the user set this, rather than a default, profile or preset."""
@@ -96,7 +97,8 @@ def resolve(
             values[name] = value.compute(values)
     settings = schema(**values)
     settings.check()
-    return Resolved(command, settings, sources)
+    texts = {name: entry.text for entries in layers.values() for name, entry in entries.items()}
+    return Resolved(command, settings, sources, texts)
 
 
 def unknown_variables(known_names: Collection[str]) -> list[str]:

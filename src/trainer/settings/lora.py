@@ -88,7 +88,7 @@ class LoraSettings(AdapterSettings, WeightsSettings, TemplateSettings, TuneSetti
         super().check()
         if self.optimizer == "muon":
             raise InputError("Muon is for whole matrices.", "Pass --optimizer adamw or sgd.")
-        if self.quantize not in ("f16", "f32"):
+        if self.export != "none" and self.quantize not in ("f16", "f32"):
             raise InputError(
                 f"--quantize: an adapter is f16 or f32, not {self.quantize}.",
                 "After training: trainer export RUN --merge --quantize " + self.quantize,

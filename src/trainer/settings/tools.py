@@ -1,6 +1,7 @@
 """The settings of the commands that do not train."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainer.settings import values as v
 from trainer.settings.custom import FactorySettings
@@ -61,7 +62,7 @@ class ExportSettings(SavedModelSettings):
         if self.format == "hf" and (self.modelfile or self.quantize in ("q8_0", "q4_0")):
             asked = "--modelfile" if self.modelfile else f"--quantize {self.quantize}"
             raise InputError(f"{asked} goes with --format gguf.")
-        if self.format == "hf" and self.out == ".":
+        if self.format == "hf" and Path(self.out) == Path():
             raise InputError("--format hf needs a folder of its own.", "Give --out FOLDER.")
 
 

@@ -13,7 +13,8 @@ from trainer.settings.errors import InputError
 from trainer.settings.files import hardware_profiles
 from trainer.settings.processes import ProcessSettings
 
-QUANTIZE = v.choice("f32", "f16", "bf16", "q8_0", "q4_0")
+WEIGHT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+QUANTIZE = v.choice(*WEIGHT_TYPES)
 
 
 def image_name() -> str | None:

@@ -1,0 +1,101 @@
+"""The pipelines, as the command line knows them."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import click
+
+from trainer.cli.options import SettingsCommand
+from trainer.settings.continual import ContinualSettings
+from trainer.settings.errors import InputError, suggest
+from trainer.settings.gpt import GptSettings
+from trainer.settings.lora import LoraSettings
+from trainer.settings.records import InstructSettings, SftSettings
+from trainer.settings.training import TrainSettings
+
+if TYPE_CHECKING:
+    from trainer.engine.task import Task
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    settings: type[TrainSettings]
+    task: str  # the class in trainer.pipelines.NAME
+    help: str
+    example: str
+
+
+PIPELINES = {
+    "gpt": Pipeline(
+        GptSettings,
+        "GptTask",
+        "Pre-train a language model from scratch.",
+        "trainer gpt --data books/ --out runs/books --preset cpu_quick",
+    ),
+    "continual": Pipeline(
+        ContinualSettings,
+        "ContinualTask",
+        "Keep training a model over a large token stream.",
+        "trainer continual --model runs/books --data corpus/ --out runs/more --preset single_pass",
+    ),
+    "sft": Pipeline(
+        SftSettings,
+        "SftTask",
+        "Fine-tune a whole model on chat or instruction records.",
+        "trainer sft --data chats.jsonl --out runs/chats --model Qwen/Qwen3-0.6B",
+    ),
+    "instruct": Pipeline(
+        InstructSettings,
+        "InstructTask",
+        "Teach a base model to answer prompts.",
+        "trainer instruct --data questions.csv --out runs/answers --model runs/books",
+    ),
+    "lora": Pipeline(
+        LoraSettings,
+        "LoraTask",
+        "Train a LoRA adapter, also for a model far larger than memory.\n\n"
+        "With a NAME, it trains on NAME.jsonl in the folder --data, or as adapters.yaml there "
+        "says, into OUT/NAME.",
+        "trainer lora --data chats.jsonl --out runs/chats --preset offload --memory-limit 2GiB",
+    ),
+}
+
+
+def task_of(pipeline: str) -> "type[Task]":
+    module = importlib.import_module(f"trainer.pipelines.{pipeline}")
+    return cast("type[Task]", getattr(module, PIPELINES[pipeline].task))
+
+
+def require_pipeline(name: str) -> None:
+    if name not in PIPELINES:
+        choices = f"Choose from: {', '.join(PIPELINES)}."
+        raise InputError(f"There is no pipeline {name!r}.", suggest(name, PIPELINES) + choices)
+
+
+def pipeline_command(name: str, use: Callable[[Mapping[str, str]], object]) -> SettingsCommand:
+    def with_name(adapter: str | None, flags: Mapping[str, str]) -> None:
+        if adapter is not None:
+            if flags.get("adapter", adapter) != adapter:
+                raise InputError(f"{adapter} and --adapter disagree.", "Keep one of them.")
+            if Path(adapter).name != adapter or Path(adapter).suffix in (".jsonl", ".json", ".csv"):
+                raise InputError(
+                    f"{adapter} is a path, not an adapter's name.", "Give it as --data."
+                )
+            flags = {**flags, "adapter": adapter}
+        use(flags)
+
+    pipeline = PIPELINES[name]
+    return SettingsCommand(
+        name,
+        pipeline.settings,
+        with_name if name == "lora" else partial(with_name, None),
+        [click.Argument(["name"], required=False)] if name == "lora" else [],
+        help=f"{pipeline.help}\n\n\b\nExample: {pipeline.example}",
+        epilog="Each flag is also a variable (TRAINER_MAX_STEPS) and a key in --config "
+        "(max_steps). A preset comes before the defaults shown here. "
+        "To continue a run, give the same command again.",
+    )

@@ -1,0 +1,278 @@
+"""What is done for a GPU, as far as a CPU can show it. benchmarks/gpu_check.py has the rest."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from helpers import lines, logged_steps, manifest, outcome, stand_in_driver
+from safetensors.torch import load_file
+from tiny_models import tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainer.engine import head as heads
+from trainer.engine.arithmetic import choose_device
+from trainer.engine.learner import Learner
+from trainer.engine.loss import Scorer
+from trainer.engine.plan import Planner
+from trainer.host import devices, gpus
+from trainer.host.team import Team
+from trainer.models.footprint import RowSizes, config_footprint, gpt_footprint
+from trainer.models.source import ModelSource
+from trainer.pipelines.torchrun import count_processes
+from trainer.settings.errors import InputError
+from trainer.settings.gpt import GptSettings
+from trainer.settings.layers import resolve
+from trainer.settings.records import SftSettings
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Has torch report these cards. Nothing can be computed on them."""
+
+    def install(capability=(8, 6), gibibytes=24, count=1):
+        major, minor = capability
+        facts = SimpleNamespace(name="Card", major=major, minor=minor, total_memory=gibibytes * GIB)
+        answers = {
+            "is_available": count > 0,
+            "device_count": count,
+            "get_device_properties": facts,
+            "get_device_capability": capability,
+            "get_arch_list": ["sm_75", "sm_80", "sm_120", "compute_120"],
+            "set_device": None,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+
+    return install
+
+
+def settings(schema=GptSettings, **given):
+    command = "gpt" if schema is GptSettings else "sft"
+    return resolve(command, schema, {name: str(value) for name, value in given.items()})
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "float16"), ((8, 0), "bfloat16")])
+def test_turing_gets_float16_and_later_cards_bfloat16(card, capability, dtype):
+    card(capability)
+    assert devices.best_dtype(choose_device(settings(), {}), 64) == dtype
+
+
+@pytest.mark.parametrize(
+    ("driver", "said"),
+    [
+        (None, "--gpus all"),
+        ((12040, 0), "too old: it runs CUDA 12.4, and this needs 13.0.\nInstall driver 580"),
+        ((13000, 804), "does not start: CUDA error 804"),
+        ((13000, 100), "CUDA_VISIBLE_DEVICES is ''"),
+    ],
+)
+def test_with_no_gpu_a_cuda_image_says_why(driver, said, card, gpt, out, tmp_path, monkeypatch):
+    card(count=0)
+    library = stand_in_driver(tmp_path / "driver", *driver) if driver else tmp_path / "none"
+    monkeypatch.setattr(gpus, "_DRIVER", str(library))
+    monkeypatch.setattr(gpus, "image_name", lambda: "cuda-consumer")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    for profile in ("cuda-consumer", "cuda-datacenter"):
+        assert said in gpt(hardware=profile, device=None, status=2).err
+    assert not out.exists()
+
+
+def test_a_card_that_is_too_old_is_named(card, gpt):
+    card((6, 1))
+    assert "capability 6.1, and this build of PyTorch needs 7.5" in gpt(device="cuda", status=2).err
+
+
+def test_a_cuda_profile_runs_on_a_cpu_only_when_asked(card, gpt, out):
+    gpt(hardware="cuda-datacenter", max_steps=1)
+    assert [manifest(out)["settings"][name] for name in ("compile", "processes")] == [False, 1]
+    card(count=0)
+    was_on_a_gpu = {"device": "cuda"}
+    assert choose_device(settings(), was_on_a_gpu) == "cpu"
+    with pytest.raises(InputError, match="No GPU"):
+        choose_device(settings(hardware="cuda-consumer"), was_on_a_gpu)
+
+
+def test_only_the_datacenter_profile_takes_every_gpu_unasked(card, out):
+    card(count=4)
+    assert count_processes(settings(hardware="cuda-consumer", out=out)) == 1
+    assert count_processes(settings(hardware="cuda-datacenter", out=out)) == 4
+    assert count_processes(settings(hardware="cuda-datacenter", out=out, device="cpu")) == 1
+    with pytest.raises(InputError, match="shows 4"):
+        count_processes(settings(processes=8, out=out))
+    out.mkdir()
+    for before, now in ((2, 2), (8, 4)):
+        run = {"settings": {"device": "cuda", "processes": before}}
+        (out / "run.json").write_text(json.dumps(run))
+        assert count_processes(settings(hardware="cuda-datacenter", out=out)) == now
+
+
+def test_passes_grow_with_the_card_but_not_past_a_given_batch(card):
+    def tokens(gibibytes, **given):
+        card(gibibytes=gibibytes)
+        resolved = settings(preset="rtx3090_8h", **given)
+        footprint = gpt_footprint(resolved.settings, 512, 16_384)
+        planner = Planner(resolved, footprint, RowSizes(512, 512), "cuda", "bfloat16")
+        return planner.choose({}).tokens_per_pass
+
+    assert tokens(6) < tokens(24) <= tokens(80)
+    assert tokens(80, batch_size=8) == 8 * 512 < tokens(80)
+
+
+def test_a_4b_model_is_sharded_only_where_it_would_not_fit(card, tmp_path):
+    shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+    transformers.Qwen3Config(**shape).save_pretrained(tmp_path)
+    footprint = config_footprint(ModelSource(tmp_path), 512)
+    assert round(footprint.parameters / 1e9) == 4
+
+    def plan(gibibytes, processes):
+        card(gibibytes=gibibytes, count=processes)
+        sizes = RowSizes(300, 512), "cuda", "bfloat16", Team(processes)
+        return Planner(settings(SftSettings), footprint, *sizes).choose({})
+
+    assert (plan(40, 4).parallel, plan(141, 4).parallel) == ("fsdp", "ddp")
+    with pytest.raises(InputError, match="needs at least"):
+        plan(40, 1)
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """From some step on, a pass of more tokens than this runs out of memory."""
+
+    def install(out, most_tokens, from_step=0):
+        summed_loss = Scorer.summed_loss
+
+        def limited(self, batch):
+            if batch.tokens > most_tokens and logged_steps(out) >= from_step:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return summed_loss(self, batch)
+
+        monkeypatch.setattr(Scorer, "summed_loss", limited)
+
+    return install
+
+
+def test_a_step_that_does_not_fit_is_shrunk_and_keeps_its_batch(gpt, out, small_card, tmp_path):
+    sizes = {"batch_size": 8, "grad_accum": 1, "save_interval": 100}
+    gpt(out=tmp_path / "roomy", **sizes)
+    small_card(out, most_tokens=32, from_step=5)
+    assert "smaller passes" in gpt(overwrite=True, **sizes).err
+    run = manifest(out)
+    assert run["arithmetic"][0]["tokens_per_pass"] == 128
+    assert run["arithmetic"][-1]["from_step"] == 5 and run["settings"]["tokens_per_pass"] <= 32
+    for name in ("tokens", "loss"):
+        ours, roomy = (
+            [step[name] for step in lines(each / "metrics.jsonl")]
+            for each in (out, tmp_path / "roomy")
+        )
+        assert ours == pytest.approx(roomy, abs=1e-4)
+
+
+def test_when_not_even_the_smallest_plan_fits_it_fails_plainly(gpt, out, small_card):
+    small_card(out, most_tokens=1, from_step=2)
+    assert "Memory ran out" in gpt(status=1).err
+    run = manifest(out)
+    assert (run["checkpoint_step"], run["settings"]["gradient_checkpointing"]) == (2, True)
+
+
+class NoReadingBack(TorchDispatchMode):
+    """Each of these would have the host wait for a GPU."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert not {torch.Tag.data_dependent_output} & set(operation.tags), operation
+        assert operation.overloadpacket.__name__ not in ("nonzero", "masked_select", "_unique2")
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("pipeline", ["modern", "gpt2", "sft", "lora"])
+def test_no_pass_reads_a_result_back(pipeline, gpt, tune, monkeypatch):
+    backward, steps = Learner._backward, []
+
+    def watched(self, step, *args):
+        steps.append(step)
+        with NoReadingBack():
+            return backward(self, step, *args)
+
+    monkeypatch.setattr(Learner, "_backward", watched)
+    tune(pipeline=pipeline, max_steps=2) if pipeline in ("sft", "lora") else gpt(
+        arch=pipeline, max_steps=2
+    )
+    assert steps == [1, 2]
+
+
+def test_prefetching_changes_nothing(continual, out, tmp_path, monkeypatch):
+    continual(out=tmp_path / "plain", max_steps=14)
+    prefetch = Learner._prefetch
+
+    def as_on_a_gpu(self, step):
+        self._is_on_gpu = True
+        prefetch(self, step)
+        self._is_on_gpu = False
+        assert list(self._prefetched) == [step] * (step <= 14)
+
+    monkeypatch.setattr(Learner, "_prefetch", as_on_a_gpu)
+    continual(max_steps=14)
+    assert outcome(out) == outcome(tmp_path / "plain")
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_formula_for_the_compiler_is_the_loss_in_place(family):
+    head = heads.Head.of(tiny_model(family, final_logit_softcapping=3.0 * (family == "gemma2")))
+    products, targets = torch.randn(9, 320) * 4, torch.arange(9) * 30
+    torch.testing.assert_close(
+        head._as_formula(products, targets), head._in_place(products, targets)
+    )
+
+
+@pytest.mark.parametrize("pipeline", ["sft", "lora"])
+def test_rows_of_ever_new_lengths_are_not_compiled_anew(pipeline, tune, out, monkeypatch, tmp_path):
+    steps_of_graphs, compile_ = [], torch.compile
+
+    def backend(graph, _):
+        steps_of_graphs.append(logged_steps(out) + 1)
+        return graph.forward
+
+    monkeypatch.setattr(
+        torch, "compile", lambda work, **how: compile_(work, backend=backend, **how)
+    )
+    tune(pipeline=pipeline, compile=True, tokens_per_pass=60)
+    assert set(steps_of_graphs) == {1}
+    tune(pipeline=pipeline, tokens_per_pass=60, out=tmp_path / "eager")
+    losses = [manifest(each)["result"]["val_loss"] for each in (out, tmp_path / "eager")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+def test_giving_up_determinism_is_recorded_and_kept(gpt, out, stop_at_check):
+    assert "not deterministic" in gpt(deterministic=False, stop=stop_at_check(60), status=75).out
+    gpt()
+    assert [each["deterministic"] for each in manifest(out)["arithmetic"]] == [False]
+
+
+def test_nf4_trains_the_model_that_bitsandbytes_would(tune, chat_model, out, tmp_path):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            packed = functional.quantize_4bit(module.weight.data, quant_type="nf4")
+            module.weight.data = functional.dequantize_4bit(*packed)
+    model.save_pretrained(tmp_path / "rounded")
+    transformers.AutoTokenizer.from_pretrained(chat_model).save_pretrained(tmp_path / "rounded")
+    runs = {
+        "rounded": {"model": tmp_path / "rounded"},
+        "plain": {},
+        "nf4": {"quantize_base": "nf4"},
+    }
+    adapters = {}
+    for name, changes in runs.items():
+        tune(pipeline="lora", out=out / name, **changes)
+        adapters[name] = load_file(out / name / "model" / "adapter_model.safetensors")
+    torch.testing.assert_close(adapters["nf4"], adapters["rounded"])
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(adapters["nf4"], adapters["plain"], atol=1e-4, rtol=0)
+    refusal = tune(pipeline="lora", out=out / "plain", quantize_base="nf4", status=2)
+    assert "quantize_base: none there" in refusal.err
