@@ -58,14 +58,22 @@ def flags(settings: Settings) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
 
 
+def result_of(out: Path) -> Settings:
+    return json.loads((out / "run.json").read_text())["result"]
+
+
 def weights_of(out: Path) -> str:
-    return json.loads((out / "run.json").read_text())["result"]["weights_sha256"]
+    return result_of(out)["weights_sha256"]
 
 
 def require_close(out: Path, other: Path, share: float) -> None:
-    ours, theirs = ([step["loss"] for step in logged_steps(each)] for each in (out, other))
-    np.testing.assert_allclose(ours, theirs, rtol=share)
-    assert ours[-1] < ours[0], "the loss did not fall"
+    steps = logged_steps(out), logged_steps(other)
+    for name, allowed in (("loss", share), ("grad_norm", 5 * share)):
+        np.testing.assert_allclose(*([step[name] for step in each] for each in steps), rtol=allowed)
+    result = result_of(out)
+    assert result["val_loss"] < (result["initial_val_loss"] or steps[0][0]["loss"]), (
+        "nothing learnt"
+    )
 
 
 class Checks:
@@ -86,7 +94,8 @@ class Checks:
             TINY | common | {"data": work / "text.txt", "tokenizer": "bytes", "eval_iters": 2}
         )
         self.base = self.train("gpt", device="cpu", dtype="float32")
-        self._tuning = common | {"data": work / "rows.jsonl", "model": self.base, "export": "none"}
+        trained = self.train("gpt", device="cpu", dtype="float32", max_steps=60)
+        self._tuning = common | {"data": work / "rows.jsonl", "model": trained, "export": "none"}
         self._tuning |= {"batch_size": 4, "grad_accum": 2, "tokens_per_pass": 96}
 
     def train(

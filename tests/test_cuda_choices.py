@@ -225,26 +225,44 @@ def test_the_formula_for_the_compiler_is_the_loss_in_place(family):
     head = heads.Head.of(tiny_model(family, final_logit_softcapping=3.0 * (family == "gemma2")))
     products, targets = torch.randn(9, 320) * 4, torch.arange(9) * 30
     torch.testing.assert_close(
-        head._as_formula(products, targets), head._in_place(products, targets)
+        head._as_formula(products, targets), head.in_place(products, targets)
     )
 
 
-@pytest.mark.parametrize("pipeline", ["sft", "lora"])
-def test_rows_of_ever_new_lengths_are_not_compiled_anew(pipeline, tune, out, monkeypatch, tmp_path):
-    steps_of_graphs, compile_ = [], torch.compile
+@pytest.fixture
+def graphs(out, monkeypatch):
+    """For each graph that torch.compile traces, the step. It runs them as they are."""
+    steps, compile_ = [], torch.compile
 
     def backend(graph, _):
-        steps_of_graphs.append(logged_steps(out) + 1)
+        steps.append(logged_steps(out) + 1)
         return graph.forward
 
     monkeypatch.setattr(
         torch, "compile", lambda work, **how: compile_(work, backend=backend, **how)
     )
-    tune(pipeline=pipeline, compile=True, tokens_per_pass=60)
-    assert set(steps_of_graphs) == {1}
-    tune(pipeline=pipeline, tokens_per_pass=60, out=tmp_path / "eager")
-    losses = [manifest(each)["result"]["val_loss"] for each in (out, tmp_path / "eager")]
+    return steps
+
+
+def assert_same_result(run, other):
+    losses = [manifest(each)["result"]["val_loss"] for each in (run, other)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("pipeline", ["sft", "lora"])
+def test_rows_of_ever_new_lengths_are_not_compiled_anew(pipeline, tune, out, graphs, tmp_path):
+    tune(pipeline=pipeline, compile=True, tokens_per_pass=60, sample_tokens=3)
+    assert set(graphs) == {1}
+    tune(pipeline=pipeline, tokens_per_pass=60, out=tmp_path / "eager")
+    assert_same_result(out, tmp_path / "eager")
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_all_layers_share_one_compiled_graph(dropout, gpt, out, tmp_path, graphs):
+    gpt(compile=True, n_layer=10, max_steps=3, dropout=dropout)
+    assert len(graphs) == 2  # a layer, and the loss
+    gpt(n_layer=10, max_steps=3, dropout=dropout, out=tmp_path / "eager")
+    assert_same_result(out, tmp_path / "eager")
 
 
 def test_giving_up_determinism_is_recorded_and_kept(gpt, out, stop_at_check):

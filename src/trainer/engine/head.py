@@ -27,7 +27,7 @@ class Head:
             getattr(config, "logits_scaling", None) or 1
         )
         self._cap = getattr(config, "final_logit_softcapping", None)
-        self.loss_and_gradient = self._in_place
+        self.in_training = self.in_place
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Head | None":
@@ -53,7 +53,7 @@ class Head:
         return logits, (1 - (logits / self._cap) ** 2) * self._scale if self._cap else self._scale
 
     def compile(self) -> None:
-        self.loss_and_gradient = torch.compile(self._as_formula, dynamic=True)
+        self.in_training = torch.compile(self._as_formula, dynamic=True)
 
     def _as_formula(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For the compiler, which makes one kernel of it."""
@@ -63,7 +63,7 @@ class Head:
         gradient = (log_odds.exp() - is_target.float()) * slope
         return -log_odds.where(is_target, 0).sum(), gradient.to(products.dtype)
 
-    def _in_place(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def in_place(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient takes the place of `products`; autograd would hold four such tensors."""
         logits, slope = self.logits_and_slope(products.float())
         logits -= logits.amax(1, keepdim=True)
@@ -100,7 +100,10 @@ class _ChunkedLoss(_Loss):
         dtype: torch.dtype,
         is_training: bool,
     ) -> Tensor:
-        matrix = weight.to(dtype)
+        matrix, loss_and_gradient = (
+            weight.to(dtype),
+            head.in_training if is_training else head.in_place,
+        )
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if is_training and weight.requires_grad else None
@@ -108,7 +111,7 @@ class _ChunkedLoss(_Loss):
         for first in range(0, len(hidden), rows):
             chunk = slice(first, first + rows)
             inputs = hidden[chunk].to(dtype)
-            loss, gradient = head.loss_and_gradient(inputs @ matrix.T, targets[chunk])
+            loss, gradient = loss_and_gradient(inputs @ matrix.T, targets[chunk])
             total += loss
             if is_training:
                 hidden_gradient[chunk] = gradient @ matrix

@@ -38,10 +38,9 @@ class Scorer:
         the model's own logits on a trial: here, or on the copy that `known` comes from."""
         self._model = model
         self._dtype = dtype
-        self._has_rows = longest_row is not None
+        self._is_our_own = longest_row is None
         self.head: Head | None = None
         self.packs = False
-        self._cross_entropy = _cross_entropy
         self._keeps_casts = True
         if known:
             self.head = Head.of(model) if known.fuses_head else None
@@ -60,10 +59,10 @@ class Scorer:
     def tune(self, *, compiled: bool, keeps_casts: bool) -> None:
         """autocast keeps each weight that it narrows until the pass ends, which undoes sharding."""
         self._keeps_casts = keeps_casts
+        if compiled and self._is_our_own:
+            self.head = Head.of(self._model)
         if compiled and self.head:
             self.head.compile()
-        elif compiled:
-            self._cross_entropy = torch.compile(_cross_entropy, dynamic=self._has_rows)
 
     def in_float32(self) -> "Scorer":
         exact = copy.copy(self)
@@ -75,13 +74,15 @@ class Scorer:
         if batch.row_lengths is None and not self.head:
             with self._precision():
                 logits = self._model(input_ids=inputs, use_cache=False).logits
-            return self._cross_entropy(logits.flatten(0, 1), targets)
-        labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
+            return _cross_entropy(logits.flatten(0, 1), targets)
         with self._precision():
-            outputs = self._outputs(inputs, batch.row_lengths).index_select(0, labelled)
+            outputs = self._outputs(inputs, batch.row_lengths)
+        if batch.trained_tokens < batch.tokens:
+            labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
+            outputs, targets = outputs.index_select(0, labelled), targets[labelled]
         if self.head:
-            return self.head.summed_loss(outputs, targets[labelled], self._dtype)
-        return self._cross_entropy(outputs, targets[labelled])
+            return self.head.summed_loss(outputs, targets, self._dtype)
+        return _cross_entropy(outputs, targets)
 
     def mean_loss(self, batches: Iterable[Batch], advance: Advance) -> float:
         """Over all trained tokens. One batch that is not finite makes the result so."""

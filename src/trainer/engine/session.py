@@ -4,6 +4,8 @@ import dataclasses
 import logging
 import time
 
+import torch
+
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.learner import Learner
@@ -73,7 +75,8 @@ class Session:
         if settings.sample_tokens and learner.is_sharded:
             log.warning("No sample: the model is sharded. `trainer sample` gives one.")
         elif settings.sample_tokens and self.task.tokenizer:
-            self._show_sample(learner, self.task.tokenizer)
+            with torch.compiler.set_stance("force_eager"):
+                self._show_sample(learner, self.task.tokenizer)
 
     def _begin(self, recorder: Recorder, learner: Learner, found: Manifest | None) -> Progress:
         self._claim(found)

@@ -23,6 +23,7 @@ def set_up_torch(arithmetic: Arithmetic, memory_limit: int | None) -> None:
         torch.use_deterministic_algorithms(is_strict)
     if arithmetic.compile:
         torch.compiler.reset()  # what an earlier attempt has seen would decide the kernels
+        torch._dynamo.config.optimize_ddp = False  # a layer's graph needs no cutting up
     if is_gpu:
         torch.set_float32_matmul_precision("highest")  # until the shortcuts have had their trial
         torch.cuda.empty_cache()

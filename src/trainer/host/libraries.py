@@ -15,6 +15,7 @@ def set_up_libraries(threads: int | None) -> None:
     defaults = {
         "OMP_NUM_THREADS": count,
         "RAYON_NUM_THREADS": count,
+        "TORCHINDUCTOR_COMPILE_THREADS": count,
         # MKL may otherwise use fewer threads than asked on a smaller machine, and round otherwise.
         "MKL_DYNAMIC": "FALSE",
         # oneDNN keeps a kernel for each shape, and passes of records all differ: a leak by default.

@@ -132,7 +132,7 @@ def _variables(settings: TrainSettings, processes: int, folder: Path) -> dict[st
         **crowded,
         **quiet,
         **os.environ,
-        "OMP_NUM_THREADS": str(threads),
+        **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads)),
         "TMPDIR": str(folder),
     }
 
