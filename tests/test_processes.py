@@ -115,6 +115,30 @@ def test_continual_with_a_module_of_ones_own(continual, out, tmp_path):
     assert manifest(out)["environment"]["processes"] == 2  # as it was, though not asked for again
 
 
+SHORT_OF_MEMORY = """
+import os, torch
+
+class Model(torch.nn.Embedding):
+    def forward(self, ids):
+        if len(ids) > 1 and os.environ.get("RANK") == "1" and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().forward(ids)
+
+def build(vocab_size):
+    return Model(vocab_size, vocab_size)
+"""
+
+
+@pytest.mark.cluster
+def test_when_a_step_does_not_fit_in_one_process_all_shrink_it(continual, out, tmp_path):
+    (tmp_path / "short.py").write_text(SHORT_OF_MEMORY)
+    settings = {"model": None, "model_factory": f"{tmp_path}/short.py:build", "tokenizer": "char"}
+    settings |= {"max_steps": 4, "batch_size": 4, "grad_accum": 1}
+    continual(out=tmp_path / "one", **settings)
+    assert "smaller passes" in continual(processes=2, **settings).err
+    assert_same_losses(out, tmp_path / "one")
+
+
 # With three, the order in which gradients are added up shows in the last bit.
 @pytest.mark.parametrize(("parallel", "processes"), [("ddp", 3), ("fsdp", 2)])
 @pytest.mark.cluster

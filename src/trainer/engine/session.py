@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from contextlib import suppress
 
 import torch
 
@@ -25,7 +26,7 @@ from trainer.runs.manifest import Manifest
 from trainer.runs.recorder import Recorder
 from trainer.runs.restart import Start
 from trainer.runs.summaries import show_end, show_start
-from trainer.settings.errors import Stopped, TrainerError, first_line
+from trainer.settings.errors import MemoryShortError, Stopped, TrainerError, first_line
 
 # Under --max-time, training gets this long even if start-up used the time, so that reruns advance.
 _LEAST_TRAINING_SECONDS = 5.0
@@ -117,6 +118,9 @@ class Session:
         def check() -> None:
             if self.team.is_leader:
                 self.stop.check()
+                guard.check()
+                return
+            with suppress(MemoryShortError):  # it still gives memory back, and the leader saves
                 guard.check()
 
         learner = Learner(self.task, self.arithmetic, self.team, check)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from trainer.host.memory import release_freed_memory
 from trainer.host.team import Team
 from trainer.models.layers import layers_of
 
@@ -147,6 +148,7 @@ class Shards(Spread):
         for module in (*layers_of(self.model), self._root):
             read_weights(module)
             fully_shard(module, mesh=self._mesh)
+            release_freed_memory()  # or each whole layer would leave a hole between the shards
         with torch.no_grad():
             self.run(lambda: None)  # FSDP settles where the shards lie at its first call
 
