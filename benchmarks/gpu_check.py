@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from measure import TRAINER, logged_steps, measure
 from nanogpt import Model, adamw
+from torch._inductor.utils import fresh_cache
 
 from trainer.cli.app import run
 from trainer.host import devices
@@ -34,6 +35,7 @@ VOCABULARY = 16_384  # of the default tokenizer
 WARM_STEPS, TIMED_STEPS = 3, 10
 TINY = {"n_layer": 2, "n_head": 2, "n_embd": 128, "seq_len": 64, "batch_size": 4, "grad_accum": 2}
 AIM = 1.2
+LARGER = "nanoGPT, 4 batches a pass"
 
 Settings = dict[str, Any]
 
@@ -119,7 +121,10 @@ class Checks:
         straight = self.train(pipeline, **settings)
         require_close(straight, exact, 0.03)
         resumed = self.train(pipeline, stop_at=3, **settings)
-        assert weights_of(self.train(pipeline, out=resumed, **settings)) == weights_of(straight)
+        # As on another machine: rows of varying length are where new kernels could differ.
+        with fresh_cache() if pipeline == "instruct" else contextlib.nullcontext():
+            self.train(pipeline, out=resumed, **settings)
+        assert weights_of(resumed) == weights_of(straight)
 
     def check_gpt_matches_the_cpu_and_resumes_exactly(self) -> None:
         self._compiled_and_resumed("gpt")
@@ -236,8 +241,11 @@ def time_ours(device: str, work: Path, *, deterministic: bool) -> Settings:
     }
 
 
-def time_nanogpt(device: str) -> Settings:
-    """As its train.py: one compiled model, autocast, TF32, fused AdamW and pinned batches."""
+def time_nanogpt(device: str, joined: int) -> Settings:
+    """As its train.py: one compiled model, autocast, TF32, fused AdamW and pinned batches.
+
+    That many of the preset's batches make a pass, as they may in ours.
+    """
     shape, is_gpu = shape_of(device), device == "cuda"
     torch.set_float32_matmul_precision("high" if is_gpu else "highest")
     dtype = getattr(torch, devices.best_dtype(device, shape.n_embd))
@@ -247,9 +255,9 @@ def time_nanogpt(device: str) -> Settings:
     tokens, seconds = shape.sequences_per_step * shape.seq_len, []
     for _ in range(WARM_STEPS + TIMED_STEPS):
         started = time.perf_counter()
-        for _ in range(shape.grad_accum):
+        for _ in range(shape.grad_accum // joined):
             rows = torch.randint(
-                VOCABULARY, (shape.batch_size, shape.seq_len + 1), pin_memory=is_gpu
+                VOCABULARY, (joined * shape.batch_size, shape.seq_len + 1), pin_memory=is_gpu
             )
             with torch.autocast(device, dtype, enabled=dtype != torch.float32):
                 loss = loss_of(rows.to(device, non_blocking=True)) / tokens
@@ -285,8 +293,9 @@ def matrix_rate(device: str) -> float:
 
 
 CASES: dict[str, Callable[[str, Path], Settings]] = {
-    "nanoGPT": lambda device, _: time_nanogpt(device),
+    "nanoGPT": lambda device, _: time_nanogpt(device, 1),
     "trainer": lambda device, work: time_ours(device, work, deterministic=True),
+    LARGER: lambda device, _: time_nanogpt(device, 4),
     "trainer --no-deterministic": lambda device, work: time_ours(device, work, deterministic=False),
 }
 
@@ -294,18 +303,21 @@ CASES: dict[str, Callable[[str, Path], Settings]] = {
 def compare_speed(device: str, peak_tflops: float | None) -> None:
     """Each in a process of its own, for its peak memory and its own settings of torch."""
     names = list(CASES) if device == "cuda" else list(CASES)[:2]
+    if device == "cuda" and devices.memory_of(device, None) < 20 << 30:
+        names.remove(LARGER)
     command = [TRAINER[0], __file__, f"--device={device}"]
     found = {name: json.loads(measure(*command, f"--time={name}").output) for name in names}
     peak = peak_tflops * 1e12 if peak_tflops else matrix_rate(device)
     machine = devices.gpu_name(device) or "a CPU, at a small shape: a rehearsal"
     source = "given" if peak_tflops else "measured"
     print(f"\nrtx3090_8h on {machine}; MFU of {peak / 1e12:.3g} TFLOP/s, as {source}")
+    baseline = max(facts["rate"] for name, facts in found.items() if name.startswith("nanoGPT"))
     for name, facts in found.items():
         memory = f", peak {facts['peak'] / 2**30:.1f} GiB" if facts["peak"] else ""
-        rate, ratio = facts["rate"], facts["rate"] / found["nanoGPT"]["rate"]
+        rate, ratio = facts["rate"], facts["rate"] / baseline
         share = rate * facts["flops"] / peak
-        print(f"{name}: {rate:,.0f} tokens/s, MFU {share:.0%}{memory}, {ratio:.2f} times nanoGPT")
-    print(f"The aim on a GPU is {AIM} times.")
+        print(f"{name}: {rate:,.0f} tokens/s, MFU {share:.0%}{memory}, ratio {ratio:.2f}")
+    print(f"Ratios are to nanoGPT at its best. The aim on a GPU is {AIM}.")
 
 
 def main(arguments: argparse.Namespace, work: Path) -> int:

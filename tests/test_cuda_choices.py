@@ -6,20 +6,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from helpers import lines, logged_steps, manifest, outcome, stand_in_driver
+from helpers import lines, logged_steps, manifest, model_of, outcome, stand_in_driver
 from safetensors.torch import load_file
-from tiny_models import tiny_model
+from tiny_models import save_chat_model, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.engine import head as heads
+from trainer.engine import learner
 from trainer.engine.arithmetic import choose_device
 from trainer.engine.learner import Learner
 from trainer.engine.loss import Scorer
 from trainer.engine.plan import Planner
+from trainer.engine.state import StreamedState
 from trainer.host import devices, gpus
 from trainer.host.team import Team
+from trainer.models import packing
 from trainer.models.footprint import RowSizes, config_footprint, gpt_footprint
 from trainer.models.source import ModelSource
+from trainer.models.unread import open_unread
+from trainer.pipelines import base_model
 from trainer.pipelines.torchrun import count_processes
 from trainer.settings.errors import InputError
 from trainer.settings.gpt import GptSettings
@@ -231,11 +236,12 @@ def test_the_formula_for_the_compiler_is_the_loss_in_place(family):
 
 @pytest.fixture
 def graphs(out, monkeypatch):
-    """For each graph that torch.compile traces, the step. It runs them as they are."""
+    """The step and the sizes of each graph that torch.compile traces. They run as they are."""
     steps, compile_ = [], torch.compile
 
-    def backend(graph, _):
-        steps.append(logged_steps(out) + 1)
+    def backend(graph, inputs):
+        sizes = [each.node.hint for each in inputs if isinstance(each, torch.SymInt)]
+        steps.append((logged_steps(out) + 1, sizes))
         return graph.forward
 
     monkeypatch.setattr(
@@ -252,9 +258,46 @@ def assert_same_result(run, other):
 @pytest.mark.parametrize("pipeline", ["sft", "lora"])
 def test_rows_of_ever_new_lengths_are_not_compiled_anew(pipeline, tune, out, graphs, tmp_path):
     tune(pipeline=pipeline, compile=True, tokens_per_pass=60, sample_tokens=3)
-    assert set(graphs) == {1}
+    assert {step for step, _ in graphs} == {1} and len(graphs) < 10
     tune(pipeline=pipeline, tokens_per_pass=60, out=tmp_path / "eager")
     assert_same_result(out, tmp_path / "eager")
+
+
+def test_a_resumed_run_compiles_on_the_sizes_that_a_straight_one_does(
+    tune, out, graphs, stop_at_check, tmp_path
+):
+    settings = {"compile": True, "tokens_per_pass": 60}
+    tune(stop=stop_at_check(50), status=75, **settings)
+    first = [sizes for _, sizes in graphs]
+    graphs.clear()
+    tune(**settings)
+    assert graphs[0][0] > 1 and [sizes for _, sizes in graphs] == first and any(first)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
+def test_loading_and_saving_piece_by_piece_gives_the_same_files(
+    family, tune, out, stop_at_check, monkeypatch, tmp_path
+):
+    settings = {"model": save_chat_model(tmp_path / "base", family)}
+    tune(out=tmp_path / "whole", **settings)
+    monkeypatch.setattr(learner, "State", StreamedState)
+    monkeypatch.setattr(
+        base_model, "open_for_training", lambda source, _, size: open_unread(source, size)
+    )
+    tune(stop=stop_at_check(50), status=75, **settings)
+    tune(**settings)
+    for name in ("model/model.safetensors", "checkpoints/step-00000012/optimizer.safetensors"):
+        ours, whole = load_file(out / name), load_file(tmp_path / "whole" / name)
+        torch.testing.assert_close(ours, whole, atol=0, rtol=0)
+    assert model_of(out).keys() == model_of(tmp_path / "whole").keys()
+
+
+def test_grouped_heads_that_are_written_out_give_the_same_loss(tune, out, monkeypatch, tmp_path):
+    tune(out=tmp_path / "grouped")
+    asked = []
+    monkeypatch.setattr(packing, "_is_fused_with_groups", asked.append)
+    assert "cannot keep packed rows" not in tune().err and asked
+    assert_same_result(out, tmp_path / "grouped")
 
 
 @pytest.mark.parametrize("dropout", [0, 0.1])

@@ -75,6 +75,10 @@ def test_the_job_runs_the_settings_that_were_checked(trainer, data, tmp_path, mo
         (["gpt", IMAGE, "--max-step=3"], "Did you mean --max-steps"),
         (["gpt", IMAGE, "--n-head=7"], "not divisible"),
         (["gpt", IMAGE, "--name=My_Job"], "small letters"),
+        (["continual", IMAGE], "Give --model"),
+        (["gpt", IMAGE, "--data=/output/"], "writes to"),
+        (["gpt", IMAGE, "--compile"], "compiler"),
+        (["gpt", IMAGE, "--memory=2Gi", "--memory-limit=2Gi", "--processes=2"], "adds up"),
         (["gpd", IMAGE], "Did you mean gpt"),
         (["gpt"], "needs --image"),
     ],
@@ -83,6 +87,13 @@ def test_what_would_fail_or_harm_in_a_job_is_refused(args, said, trainer, monkey
     monkeypatch.setenv("TRAINER_IMAGE", "cpu-lowmem")
     refusal = trainer("k8s", *args, status=2)
     assert said in refusal.err and not refusal.out
+
+
+def test_resources_follow_the_settings(trainer):
+    job = trainer("k8s", "gpt", IMAGE, *flags(memory_limit="3GiB", threads=4, processes=3)).out
+    assert container_of(job)["resources"]["limits"] == {"cpu": 12, "memory": "9Gi"}
+    many = ["--image=trainer:cuda-datacenter", "--gpus=8", *flags(batch_size=2, grad_accum=2)]
+    assert "stay idle" in trainer("k8s", "gpt", *many).err
 
 
 def test_the_last_status_goes_to_the_termination_log(

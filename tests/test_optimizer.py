@@ -36,7 +36,9 @@ def test_muon_matches_the_one_in_torch():
     ours = [torch.zeros(shape) for shape in [(32, 16), (16, 32), (16, 32), (24, 8)]]
     theirs = copy.deepcopy(ours)
     matrices = {weight: Whole(weight.shape, weight.shape[1]) for weight in ours}
-    muon = Muon(matrices, 0.9, 0.5, torch.float32, alone(torch.nn.Module()))
+    muon = Muon(
+        matrices, 0.9, 0.5, torch.float32, alone(build_model(settings_of(), 8, 20, None, seed=0))
+    )
     reference = torch.optim.Muon(theirs, lr=0.1, momentum=0.9, weight_decay=0.5)
     for seed in range(4):
         give_gradients(seed, ours, theirs)

@@ -171,11 +171,15 @@ def test_a_checkpoint_of_one_process_goes_on_in_shards(gpt, out, stopped):
 
 @pytest.mark.cluster
 def test_the_launcher_passes_on_signals_and_takes_its_processes_with_it(start, out):
-    process = start(save_interval=10**6)
+    process = start(save_interval=10**6, overwrite=True, peer_timeout=2)
+    process.send_signal(signal.SIGTSTP)
+    wait_for(lambda: all(each.status() == "stopped" for each in workers_of(process)), process)
+    time.sleep(3)  # longer than a peer may be silent
+    process.send_signal(signal.SIGCONT)
     process.send_signal(signal.SIGUSR1)
     wait_for(lambda: checkpoint_steps(out), process)
     process.terminate()
-    ended(process, 75)
+    assert "without --overwrite" in ended(process, 75)
     assert len(checkpoint_steps(out)) == 2
 
     process = start()
@@ -205,6 +209,22 @@ def test_a_lost_process_ends_the_run(rank, number, said, start, out):
     assert checkpoint_steps(out)
     time.sleep(0.2)
     assert not any(each.is_running() and each.status() != "zombie" for each in workers)
+
+
+@pytest.mark.cluster
+def test_restarts_start_all_processes_anew(start, out):
+    process = start(until=25, restarts=1, restart_delay=0)
+    workers_of(process)[1].kill()
+    wait_for(lambda: "resume" in (out / "events.jsonl").read_text(), process)
+    assert "restart" in [event["event"] for event in lines(out / "events.jsonl")]
+
+
+@pytest.mark.cluster
+def test_shards_of_experts_are_saved_under_their_published_names(tune, out, tmp_path):
+    model = save_chat_model(tmp_path / "base", "mixtral")
+    tune(model=model, processes=2, parallel="fsdp", max_steps=2)
+    names = [load_file(each / "model.safetensors").keys() for each in (model, out / "model")]
+    assert names[0] == names[1]
 
 
 def test_bad_input_is_said_once_and_leaves_nothing(data, out):
@@ -302,6 +322,9 @@ def test_nodes_with_other_data_are_refused_on_both(nodes, text, out, tmp_path):
     started = [nodes(n, "gpt", *settings, "--data", path) for n, path in enumerate((text, other))]
     for node in started:
         assert "data has other content" in ended(node, 2)
+    started = [nodes(n, "gpt", *settings, "--data", text, "--processes", n + 1) for n in range(2)]
+    for node in started:
+        assert "number of processes" in ended(node, 2)
 
 
 @pytest.mark.cluster

@@ -57,6 +57,10 @@ class _Job:
         self._job, self._resolved, self._settings = job, resolved, resolved.settings
         self._name = job.name or f"trainer-{resolved.command}"
         self._gpus = _count_gpus(job, resolved)
+        self._processes = self._gpus or self._settings.processes or 1
+        self._settings.warn_of_idle(self._processes * self._settings.nodes)
+        if "cpu-lowmem" in str(job.image) and self._settings.compile:
+            raise InputError("--compile needs a compiler, which cpu-lowmem lacks.", "Leave it out.")
 
     def service(self) -> Manifest:
         """Gives each pod a name in DNS, from before it is ready."""
@@ -121,9 +125,14 @@ class _Job:
 
     def _container(self, mounts: list[str]) -> Manifest:
         job, gpus = self._job, self._gpus
-        mebibytes = math.ceil((job.memory or (16 * gpus or 4) << 30) / 2**20)
+        planned = 0 if gpus else (self._settings.memory_limit or 0) * self._processes
+        if job.memory and job.memory < planned:
+            raise InputError("--memory-limit for each process adds up to more than --memory.")
+        usual = max(planned, (16 * gpus or max(4, 2 * self._processes)) << 30)
+        mebibytes = math.ceil((job.memory or usual) / 2**20)
+        threads = (self._settings.threads or 1) * self._processes
         resources = {
-            "cpu": job.cpus or 4 * gpus or 2,
+            "cpu": job.cpus or max(threads, 4 * gpus or 2),
             "memory": f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi",
             **({_GPU: gpus} if gpus else {}),
         }
@@ -231,7 +240,13 @@ def _check_flags(resolved: Resolved[TrainSettings]) -> None:
             "Bare --resume does not go in a Job: it would fail the first start.",
             "Leave it out. A retry continues by itself.",
         )
-    for name, path in _paths(resolved).items():
+    starts = (getattr(settings, name, None) for name in ("model", "model_factory", "resume"))
+    if resolved.command != "gpt" and not any(starts):
+        raise InputError("There is no model to train further.", "Give --model.")
+    paths = _paths(resolved)
+    if paths.get("data") == paths.get("out", PurePosixPath("/output")):
+        raise InputError("--data is the folder that the run writes to.", "Give one in /data.")
+    for name, path in paths.items():
         if name == "out" and not path.is_relative_to("/output"):
             raise InputError(f"--out {path} would go with the pod.", "Put it in /output.")
         if not path.is_absolute():

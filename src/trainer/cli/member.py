@@ -1,5 +1,7 @@
 """Being one process of several: only the leader reports, and all end in the same way."""
 
+import atexit
+import dataclasses
 import logging
 import os
 import threading
@@ -46,13 +48,19 @@ class Member:
         watch = Watch(
             team.watch_store, team.rank, team.size, self._patience, stop.request, self._ended
         )
+
+        def end(error: BaseException) -> None:
+            ending = Ending.of(error, team.rank)
+            watch.end(dataclasses.replace(ending, how_to_continue=stop.how_to_continue))
+
         if not team.is_leader:
             stop.relay = watch.ask_to_stop
             logging.getLogger("trainer").setLevel(logging.ERROR)
         try:
-            with stop.at_once(lambda reason: watch.end(Ending("stopped", reason))):
+            with stop.at_once(lambda reason: end(Stopped(reason))):
                 if not dist.is_initialized():
                     team.connect()
+                    atexit.register(dist.destroy_process_group)  # or its threads abort the exit
                 work(team, self._display)
                 team.gather(0)
         except (Exception, Stopped) as error:
@@ -60,11 +68,12 @@ class Member:
                 threading.Event().wait()  # the leader has met the same, and ends all after saving
             if not isinstance(error, Stopped) and explain_fault(error) is None:
                 traceback.print_exc()
-            watch.end(Ending.of(error, team.rank))
+            end(error)
         watch.close()
         team.gather(0)  # node 0 takes the store with it, so nobody may still be watching
 
     def _ended(self, ending: Ending) -> None:
+        self._stop.how_to_continue = ending.how_to_continue or self._stop.how_to_continue
         try:
             self._team.when_cut_short(ending)
         finally:

@@ -42,6 +42,8 @@ def agent(folder: Path, options: list[str]) -> None:
         leave_ending(folder, "agent", Ending.of(LostPeerError(f"Process {rank} {how}{hint}."), 0))
     except Exception as error:
         remedy = "Start every node within --join-timeout, with the same --master-addr and port."
+        if "EADDRINUSE" in str(error):
+            remedy = "Choose another --master-port, and check that only one node has rank 0."
         fault = TrainerError(f"The nodes did not come together: {first_line(error)}", remedy)
         leave_ending(folder, "agent", Ending.of(fault, 0))
 

@@ -52,8 +52,8 @@ class Head:
         logits = self._adjust(products)
         return logits, (1 - (logits / self._cap) ** 2) * self._scale if self._cap else self._scale
 
-    def compile(self) -> None:
-        self.in_training = torch.compile(self._as_formula, dynamic=True)
+    def compile(self, *, sizes_vary: bool) -> None:
+        self.in_training = torch.compile(self._as_formula, dynamic=sizes_vary)
 
     def _as_formula(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """For the compiler, which makes one kernel of it."""

@@ -16,9 +16,9 @@ from trainer.data.order import derive_seed
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.loss import Scorer
 from trainer.engine.optimizer import Optimizer
-from trainer.engine.set_up import allow_tf32, set_up_layers, set_up_torch
+from trainer.engine.set_up import allow_tf32, set_up_layers, set_up_torch, typical_pass
 from trainer.engine.spread import spread_model
-from trainer.engine.state import ShardedState, State
+from trainer.engine.state import ShardedState, State, StreamedState
 from trainer.engine.task import Task
 from trainer.host.team import Team
 from trainer.models.frozen import matrices_of
@@ -58,7 +58,11 @@ class Learner:
                 partial(Scorer, self.model, self._dtype, task.longest_row, task.shortcuts)
             )
         allow_tf32(arithmetic)
-        self._scorer.tune(compiled=arithmetic.compile, keeps_casts=not self.is_sharded)
+        self._scorer.tune(
+            compiled=arithmetic.compile,
+            sizes_vary=task.is_of_records,
+            keeps_casts=not self.is_sharded,
+        )
         runs_by_row = task.is_of_records and not self._scorer.packs
         if runs_by_row:
             log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
@@ -68,12 +72,14 @@ class Learner:
         layers = layers_of(self.model)
         self._layers = len(layers)
         set_up_layers(layers, arithmetic, sizes_vary=task.is_of_records)
+        is_compiled_on_rows = arithmetic.compile and task.is_of_records
+        self._to_compile_on = [typical_pass(task, tokens)] if is_compiled_on_rows else []
         for layer in layers:
             layer.register_forward_hook(self._after_layer)
         for matrix in matrices_of(self.model):
             matrix.before_tile = check_stop
         self._optimizer = Optimizer(spread, task.settings, self._dtype)
-        kind = ShardedState if self.is_sharded else State
+        kind = ShardedState if self.is_sharded else StreamedState if self._is_on_gpu else State
         self.state = kind(task.layout, spread, self._optimizer)
 
     def check_stop(self) -> None:
@@ -98,6 +104,11 @@ class Learner:
         holds_buffers = self._task.layout.holds_buffers
         undo = remember_buffers(self.model) if holds_buffers else None
         try:
+            if self._to_compile_on:
+                self._backward(step, [self._to_compile_on.pop()], 0.0)
+                torch._foreach_zero_(self._optimizer.gradients)
+                if undo:
+                    undo()
             with working(
                 f"Step {step:,}", (1 + _BACKWARD_WORK) * self._layers * own[0]
             ) as self._advance:

@@ -56,13 +56,13 @@ class Scorer:
     def shortcuts(self) -> Shortcuts:
         return Shortcuts(self.head is not None, self.packs)
 
-    def tune(self, *, compiled: bool, keeps_casts: bool) -> None:
+    def tune(self, *, compiled: bool, sizes_vary: bool, keeps_casts: bool) -> None:
         """autocast keeps each weight that it narrows until the pass ends, which undoes sharding."""
         self._keeps_casts = keeps_casts
         if compiled and self._is_our_own:
             self.head = Head.of(self._model)
         if compiled and self.head:
-            self.head.compile()
+            self.head.compile(sizes_vary=sizes_vary)
 
     def in_float32(self) -> "Scorer":
         exact = copy.copy(self)

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from trainer.host.memory import release_freed_memory
 from trainer.host.team import Team
 from trainer.models.layers import layers_of
+from trainer.models.unread import read_weights
 
 T = TypeVar("T")
 
@@ -66,7 +67,9 @@ class Spread:
             dist.broadcast(buffer.data.view(-1).view(torch.uint8), 0, group=self._group)
 
     def _place(self) -> None:
-        nn.Module.to(self.model, self._device)
+        for module in (*layers_of(self.model), self.model):
+            read_weights(module)
+            nn.Module.to(module, self._device)
 
     @property
     def _group(self) -> dist.ProcessGroup:
@@ -140,8 +143,6 @@ class Shards(Spread):
     def _place(self) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
-
-        from trainer.models.unread import read_weights
 
         self._mesh = DeviceMesh.from_group(self._group, self._device)
         self._root: Any = _Root(self.model)

@@ -4,8 +4,7 @@ They are the same files for any number of processes, since shards are gathered a
 tensor at a time.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import cast
@@ -21,6 +20,9 @@ from trainer.export.folder import ModelFolder
 from trainer.export.tensor_file import Listed, header
 from trainer.runs.checkpoints import OPTIMIZER
 from trainer.settings.errors import InputError
+
+# By key: what this process holds, and the shape of the whole unless that is all of it.
+Parts = dict[str, tuple[Tensor, torch.Size | None]]
 
 
 class State:
@@ -84,7 +86,60 @@ class State:
             )
 
 
-class ShardedState(State):
+class StreamedState(State):
+    """Written a tensor at a time: the libraries' writers would first copy all of it to RAM."""
+
+    def save_result(self, folder: Path) -> None:
+        self._save(folder, is_checkpoint=False)
+
+    def save_checkpoint(self, folder: Path) -> None:
+        self._save(folder, is_checkpoint=True)
+
+    def _save(self, folder: Path | None, *, is_checkpoint: bool) -> None:
+        """With no folder, this process only hands over its shards."""
+        layout, model = self._layout, self._model
+        parts: Parts = dict(self._weights())
+        if not (is_checkpoint or layout.key_prefix or layout.holds_buffers):
+            saved = model.state_dict().keys()
+            parts |= {name: (each, None) for name, each in model.named_buffers() if name in saved}
+        if folder and layout.holds_buffers:  # they may be of any type
+            layout.save_trained(folder, model)
+        elif not (is_checkpoint or layout.key_prefix) and hasattr(model, "is_rearranged"):
+            weights = {key: whole.cpu() for key, whole in self._wholes(parts) if folder}
+            if folder:
+                layout.save_pretrained(folder, model, weights)
+        else:
+            self._write(folder and folder / layout.weights_file, parts)
+            if folder:
+                layout.save_description(folder, model)
+        if is_checkpoint:
+            trained = self._spread.trained
+            moments: Parts = {
+                key: (each, trained[key.rpartition("/")[0]].shape if each.ndim else None)
+                for key, each in self._optimizer.state().items()
+            }
+            self._write(folder and folder / OPTIMIZER, moments)
+
+    def _wholes(self, parts: Parts) -> Iterator[tuple[str, Tensor]]:
+        for key, (part, shape) in sorted(parts.items()):
+            yield key, self._spread.whole(part.detach(), shape) if shape else part.detach()
+
+    def _write(self, path: Path | None, parts: Parts) -> None:
+        """All in float32."""
+        shapes = {key: shape or part.shape for key, (part, shape) in sorted(parts.items())}
+        with path.open("wb") if path else nullcontext() as file:
+            if file:
+                file.write(
+                    header(
+                        Listed(key, "F32", each, 4 * each.numel()) for key, each in shapes.items()
+                    )
+                )
+            for _, whole in self._wholes(parts):
+                if file:
+                    file.write(whole.float().cpu().reshape(-1).numpy().data)
+
+
+class ShardedState(StreamedState):
     def on_leader(self, record: Callable[[], object]) -> None:
         """Meanwhile the others hand over their shards, each time that the leader saves."""
         if self._team.is_leader:
@@ -92,51 +147,13 @@ class ShardedState(State):
             self._team.share(None)
             return
         while (is_checkpoint := self._team.share(cast(bool | None, None))) is not None:
-            self._save(None, is_checkpoint=is_checkpoint)
+            super()._save(None, is_checkpoint=is_checkpoint)
 
-    def save_result(self, folder: Path) -> None:
-        self._save(folder, is_checkpoint=self._team.share(False))
-
-    def save_checkpoint(self, folder: Path) -> None:
-        self._save(folder, is_checkpoint=self._team.share(True))
+    def _save(self, folder: Path | None, *, is_checkpoint: bool) -> None:
+        super()._save(folder, is_checkpoint=self._team.share(is_checkpoint))
 
     def _weights(self) -> dict[str, tuple[Tensor, torch.Size]]:
         return {
             self._layout.key_prefix + name: (part, self._spread.trained[name].shape)
             for name, part in self._optimizer.weights.items()
         }
-
-    def _save(self, folder: Path | None, *, is_checkpoint: bool) -> None:
-        tensors: dict[str, tuple[Tensor, torch.Size | None]] = dict(self._weights())
-        if not (is_checkpoint or self._layout.key_prefix):
-            saved = self._model.state_dict().keys()
-            buffers = self._model.named_buffers()
-            tensors |= {name: (buffer, None) for name, buffer in buffers if name in saved}
-        self._write(folder and folder / self._layout.weights_file, tensors)
-        if is_checkpoint:
-            trained = self._spread.trained
-            moments = {
-                key: (each, trained[key.rpartition("/")[0]].shape if each.ndim else None)
-                for key, each in self._optimizer.state().items()
-            }
-            self._write(folder and folder / OPTIMIZER, moments)
-        if folder:
-            self._layout.save_description(folder, self._model)
-
-    @torch.no_grad()
-    def _write(
-        self, path: Path | None, tensors: Mapping[str, tuple[Tensor, torch.Size | None]]
-    ) -> None:
-        """All in float32. A tensor with no shape beside it is whole in every process."""
-        shapes = {key: tensors[key][1] or tensors[key][0].shape for key in sorted(tensors)}
-        with path.open("wb") if path else nullcontext() as file:
-            if file:
-                listed = (
-                    Listed(key, "F32", each, 4 * math.prod(each)) for key, each in shapes.items()
-                )
-                file.write(header(listed))
-            for key in shapes:
-                tensor, shape = tensors[key]
-                whole = self._spread.whole(tensor, shape) if shape else tensor
-                if file:
-                    file.write(whole.float().cpu().contiguous().numpy().data)

@@ -25,13 +25,19 @@ class ModelFolder:
         self._tokenizer = tokenizer
 
     def save_result(self, folder: Path, model: "PreTrainedModel") -> None:
+        self.save_pretrained(folder, model, None)
+
+    def save_pretrained(
+        self, folder: Path, model: "PreTrainedModel", weights: "dict[str, Tensor] | None"
+    ) -> None:
+        """With these weights, where the model holds only shards."""
         from transformers import GenerationConfig
 
         # save_pretrained refuses generation settings that many published models have, such as a
         # temperature without sampling. They are written as they came instead.
         generation, model.generation_config = model.generation_config, GenerationConfig()
         try:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, state_dict=weights)
         finally:
             model.generation_config = generation
         self.save_description(folder, model)

@@ -28,6 +28,7 @@ class Ending:
     kind: str  # one of _BY_GRAVITY
     message: str = ""
     ceiling: int = 0
+    how_to_continue: str = ""
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Ending":

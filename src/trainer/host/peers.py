@@ -67,6 +67,8 @@ def compute_group(device: str) -> dist.ProcessGroup:
     is_gpu = device == "cuda"
     patience = _PATIENCE_WITH_GPUS if is_gpu else _PATIENCE
     group = dist.new_group(backend="nccl" if is_gpu else "gloo", timeout=patience)
+    # NCCL takes its memory at its first use, which would otherwise be at a step's peak.
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
     return cast(dist.ProcessGroup, group)
 
 

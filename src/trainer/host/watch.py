@@ -38,7 +38,7 @@ class Watch:
         self._on_stop_request, self._on_ending = on_stop_request, on_ending
         self._stop_request: str | None = None
         self._own_ending: Ending | None = None
-        self._heard = time.monotonic()
+        self._silent_beats = 0  # not by the clock, which also runs while all are paused
         self._following = (rank + 1) % size
         self._closed = threading.Event()
         self._leaving = threading.Lock()
@@ -80,13 +80,14 @@ class Watch:
                     ).start()
                     store.delete_key("stop")
                 if (count := store.add(f"beats/{self._following}", 0)) != beats:
-                    beats, self._heard = count, time.monotonic()
+                    beats, self._silent_beats = count, 0
         except RuntimeError:
             self._leave(self._own_ending or _lost("The first node has gone."))
 
     def _time(self) -> None:
         while not self._closed.wait(_SECONDS_BETWEEN_BEATS):
-            if time.monotonic() - self._heard > self._patience:
+            self._silent_beats += 1
+            if self._silent_beats * _SECONDS_BETWEEN_BEATS > self._patience:
                 wait = format_duration(self._patience)
                 self.end(_lost(f"Nothing has been heard of process {self._following} for {wait}."))
 

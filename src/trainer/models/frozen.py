@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -31,11 +32,19 @@ class FrozenLinear(nn.Module):
         self.is_transposed = isinstance(replaced, Conv1D)
         self.weight, self.bias = replaced.weight, cast(Tensor | None, replaced.bias)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inputs: Tensor, onto: Tensor | None = None) -> Tensor:
-        """The result is added to `onto`, in place, if that is given."""
+        """The result is added to `onto`, perhaps in place, if that is given."""
         if torch.is_autocast_enabled(device := inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(device))
+        whole = self.matrix.whole
+        if torch.compiler.is_compiling() and whole is not None and whole.dtype == inputs.dtype:
+            # Tiles would cut the layer's graph at each product.
+            outputs = F.linear(inputs, whole.T if self.is_transposed else whole, self.bias)
+            return outputs if onto is None else outputs + onto
+        return cast(Tensor, self._by_tiles(inputs, onto))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _by_tiles(self, inputs: Tensor, onto: Tensor | None) -> Tensor:
         apply: Callable[..., Tensor] = _Product.apply
         return apply(inputs, onto, self)
 

@@ -25,6 +25,7 @@ class Matrix(ABC):
         self.shape = shape
         # A multiple of 16 keeps each tile aligned, and alignment can change a kernel's rounding.
         self.tile_rows = min(MOST_TILE_ROWS, max(16, TILE_VALUES // shape[1] // 16 * 16))
+        self.whole: Tensor | None = None  # where it is held as it is
         self.before_tile: Callable[[], None] = lambda: None
 
     def tiles(self, dtype: torch.dtype, purpose: str) -> Iterator[tuple[slice, Tensor]]:
@@ -45,7 +46,7 @@ class Matrix(ABC):
 class HeldMatrix(Matrix):
     def __init__(self, weight: Tensor) -> None:
         super().__init__(tuple(weight.shape))
-        self._weight = weight
+        self.whole = self._weight = weight
 
     @classmethod
     def read(cls, stored: StoredTensor, dtype: torch.dtype, device: str) -> "HeldMatrix":

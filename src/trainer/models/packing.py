@@ -4,12 +4,13 @@ transformers' own way is a dense mask over the whole pass, which costs the squar
 rules out the fused kernels.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
 ROW_ATTENTION = "trainer_rows"
 
@@ -31,7 +32,7 @@ def _attend_by_row(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if rows is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return _attend(module, query, key, value, attention_mask, options), None
     return _each_row(module, (query, key, value), rows, options), None
 
 
@@ -40,8 +41,29 @@ def _each_row(
     module: nn.Module, inputs: tuple[Tensor, ...], rows: Rows, options: dict[str, Any]
 ) -> Tensor:
     parts = zip(*(each.split(rows.lengths, dim=2) for each in inputs), strict=True)
-    outputs = [sdpa_attention_forward(module, q, k, v, None, **options)[0] for q, k, v in parts]
+    outputs = [_attend(module, q, k, v, None, options) for q, k, v in parts]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+) -> Tensor:
+    if (group := query.shape[1] // key.shape[1]) > 1 and not _is_fused_with_groups(query):
+        key, value = repeat_kv(key, group), repeat_kv(value, group)
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # with no groups
+    return sdpa_attention_forward(module, query, key, value, mask, **options)[0]
+
+
+def _is_fused_with_groups(query: Tensor) -> bool:
+    """On a GPU only flash attention takes grouped heads, and the fallback keeps all scores."""
+    if not query.is_cuda:
+        return True
+    return torch.is_autocast_enabled("cuda") and torch.cuda.get_device_capability()[0] >= 8
 
 
 AttentionInterface.register(ROW_ATTENTION, _attend_by_row)

@@ -1,4 +1,4 @@
-"""A model whose weights are still in their files, so that it can be sharded a layer at a time."""
+"""A model whose weights are still in their files, to be sharded or sent to a GPU layer by layer."""
 
 import copy
 import logging
@@ -24,12 +24,11 @@ log = logging.getLogger(__name__)
 
 def open_unread(source: ModelSource, vocab_size: int = 0) -> PreTrainedModel:
     """With at least that vocabulary. `read_weights` fills it in."""
-    in_files = stored_tensors(source.weight_files())
-    try:
-        stored = all_by_model_name(empty_model(source.config, source), in_files, source.name)
-    except InputError:
-        model = source.load()  # which refuses it too, unless transformers can convert its weights
-        log.warning("transformers has to rearrange these weights, so each process loads them all.")
+    stored = _as_the_model_has_them(source)
+    if stored is None:
+        model = source.load()  # which refuses it, unless transformers can rearrange its weights
+        log.info("transformers has to rearrange these weights, so they are loaded whole first.")
+        cast(Any, model).is_rearranged = True
         return model
     config = copy.deepcopy(source.config)
     text = config.get_text_config()
@@ -43,6 +42,23 @@ def open_unread(source: ModelSource, vocab_size: int = 0) -> PreTrainedModel:
         cast(Any, weight).read = partial(_read, stored[name], len(weight))
     load_generation_config(model, source)
     return model
+
+
+def _as_the_model_has_them(source: ModelSource) -> dict[str, StoredTensor] | None:
+    model, in_files = empty_model(source.config, source), stored_tensors(source.weight_files())
+    try:
+        stored = all_by_model_name(model, in_files, source.name)
+    except InputError:
+        return None
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        own, first = stored[name], stored[names[weight]]
+        # transformers saves under the names in the files, and parts tied weights that differ.
+        if not (names[weight].endswith(first.name) or first.name in model.all_tied_weights_keys):
+            return None
+        if own is not first and not torch.equal(own.read(), first.read()):
+            return None
+    return stored
 
 
 def read_weights(module: nn.Module) -> None:

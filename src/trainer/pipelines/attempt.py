@@ -82,6 +82,7 @@ class Attempt:
                 team.share(None)
             else:
                 _check_start(start, task, folder)
+                settings.warn_of_idle(team.size)
                 choice = choose_arithmetic(resolved, task, device, before, team, ceiling)
                 settled = dataclasses.replace(
                     choice.arithmetic.applied_to(task.settings),

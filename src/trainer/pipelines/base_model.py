@@ -105,7 +105,11 @@ def open_for_training(source: ModelSource, settings: Any, vocab_size: int = 0) -
     """`settings` hold the arithmetic that was chosen."""
     from trainer.models.unread import open_unread
 
-    return open_unread(source, vocab_size) if settings.parallel == "fsdp" else source.load()
+    # A model on a GPU, or a share of one, may be larger than this machine's RAM.
+    is_elsewhere = settings.parallel == "fsdp" or settings.device == "cuda"
+    if is_elsewhere and not getattr(settings, "model_factory", None):
+        return open_unread(source, vocab_size)
+    return source.load()
 
 
 def layout_of(source: ModelSource, tokenizer: Tokenizer | None) -> ModelFolder:

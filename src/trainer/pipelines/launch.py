@@ -59,6 +59,8 @@ def take_part(
     """As one of several processes."""
     folder = RunFolder(Path(resolved.settings.out))
     attempt = Attempt(pipeline, folder, team, stop, display)
+    if len(set(team.gather(team.local_size)[0])) > 1:
+        raise InputError("The nodes differ in their number of processes.", "Give each the same.")
     if not team.is_leader:
         attempt.follow(resolved)
         return

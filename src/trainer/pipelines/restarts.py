@@ -14,7 +14,14 @@ from trainer.host.units import format_duration
 from trainer.runs.display import Display
 from trainer.runs.folder import MANIFEST, RunFolder
 from trainer.runs.manifest import DamageError, read_json
-from trainer.settings.errors import InputError, LastingError, Stopped, TooLargeError, first_line
+from trainer.settings.errors import (
+    InputError,
+    LastingError,
+    Stopped,
+    TooLargeError,
+    TrainerError,
+    first_line,
+)
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
 
@@ -36,13 +43,15 @@ def with_restarts(
 
     def record(event: str, reason: str) -> None:
         # The cause may be a full disk. And a run that has not begun has no folder to write to.
-        with suppress(OSError):
-            if (
-                folder.lock.is_held
-                and not resolved.settings.overwrite
-                and (run := folder.read_manifest())
-            ):
+        was_held = folder.lock.is_held
+        with suppress(OSError, TrainerError):
+            if settings.node_rank == 0 and folder.lock.path.exists():
+                folder.lock.acquire()  # of several processes, the leader had it
+            is_ours = folder.lock.is_held and not resolved.settings.overwrite
+            if is_ours and (run := folder.read_manifest()):
                 folder.record_event(event, run.checkpoint_step or 0, reason)
+        if not was_held:
+            folder.lock.release()
 
     while True:
         events = folder.events.size

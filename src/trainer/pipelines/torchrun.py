@@ -12,7 +12,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -92,12 +93,14 @@ def run_under_torchrun(
         variables = _variables(settings, processes, folder)
         with subprocess.Popen(command, env=variables, start_new_session=True) as agent:
             try:
-                stopped = _supervise(agent, stop, folder, processes)
+                with _pausing_together(agent):
+                    stopped = _supervise(agent, stop, folder, processes)
             finally:
                 workers = _workers_of(agent)
                 agent.kill()
                 _send(workers, signal.SIGKILL)
         ending = _ending_in(folder, processes, stopped)
+    stop.how_to_continue = ending.how_to_continue or stop.how_to_continue
     if error := ending.error:
         raise error
     return resolved
@@ -142,10 +145,14 @@ def _supervise(
 ) -> Stopped | None:
     """Until every process here has ended. Returns the stop that was passed on, if one was."""
     stopped, deadline = None, math.inf
+    started: list[psutil.Process] = []
     while agent.poll() is None and time.monotonic() < deadline:
         if (ended := len(list(folder.glob("[0-9]*.ending")))) == processes:
             break
-        if ended:
+        if len(started) < processes:
+            started = max(started, _workers_of(agent), key=len)
+        # Over NCCL the others would wait on for one that was killed.
+        if ended or not all(worker.is_running() for worker in started):
             deadline = min(deadline, time.monotonic() + _SECONDS_FOR_THE_REST)
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         if stop.take_save_request():
@@ -159,6 +166,23 @@ def _supervise(
                 if not workers:  # it still waits for the other nodes
                     break
     return stopped
+
+
+@contextmanager
+def _pausing_together(agent: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Ctrl+Z reaches only this process, since the others have sessions of their own."""
+
+    def pause(*_: object) -> None:
+        workers = _workers_of(agent)
+        _send(workers, signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        _send(workers, signal.SIGCONT)
+
+    before = signal.signal(signal.SIGTSTP, pause)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, before)
 
 
 def _ending_in(folder: Path, processes: int, stopped: Stopped | None) -> Ending:

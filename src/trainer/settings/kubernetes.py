@@ -41,10 +41,16 @@ class JobSettings(Settings):
         None, v.integer(0, 1024), Kind.FREE, "For each node; by default 1 in a CUDA image."
     )
     cpus: int | None = setting(
-        None, v.integer(1, 1024), Kind.FREE, "For each node; by default 2, or 4 for each GPU."
+        None,
+        v.integer(1, 1024),
+        Kind.FREE,
+        "For each node; by default 2, 4 for each GPU, or the threads.",
     )
     memory: int | None = setting(
-        None, v.SIZE, Kind.FREE, "For each node; by default 4GiB, or 16GiB for each GPU."
+        None,
+        v.SIZE,
+        Kind.FREE,
+        "For each node; by default 4GiB, 16GiB for each GPU, or what --memory-limit needs.",
     )
     data_claim: str = setting("trainer-data", _OBJECT, Kind.FREE, "The volume claim for /data.")
     output_claim: str | None = setting(

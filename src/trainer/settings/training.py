@@ -310,6 +310,14 @@ class TrainSettings(
         }
         return recipe | {"batch_size x grad_accum": settings["batch_size"] * settings["grad_accum"]}
 
+    def warn_of_idle(self, processes: int) -> None:
+        if processes > self.sequences_per_step:
+            logging.getLogger(__name__).warning(
+                "A step has %d sequences for %d processes, so some stay idle. Raise --grad-accum.",
+                self.sequences_per_step,
+                processes,
+            )
+
     def pass_over(self, name: str, saved: object) -> None:
         """For a setting that was given, but that a saved model has decided otherwise."""
         if not (isinstance(self.resume, str) or self.eval_only):
