@@ -266,7 +266,7 @@ def test_rows_of_ever_new_lengths_are_not_compiled_anew(pipeline, tune, out, gra
 def test_a_resumed_run_compiles_on_the_sizes_that_a_straight_one_does(
     tune, out, graphs, stop_at_check, tmp_path
 ):
-    settings = {"compile": True, "tokens_per_pass": 60}
+    settings = {"compile": True, "tokens_per_pass": 45}  # some passes have one row, and some more
     tune(stop=stop_at_check(50), status=75, **settings)
     first = [sizes for _, sizes in graphs]
     graphs.clear()

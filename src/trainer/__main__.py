@@ -5,6 +5,7 @@ import signal
 import sys
 
 from trainer.host.signals import StopRequest
+from trainer.host.team import exit_as_member, is_started_as_member
 
 
 def main() -> None:
@@ -20,6 +21,8 @@ def main() -> None:
     # The outcome is settled: a late signal must not change it, nor a last collection delay it.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
+    if is_started_as_member():
+        exit_as_member(status)
     gc.freeze()
     sys.exit(status)
 

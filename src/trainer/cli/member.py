@@ -1,6 +1,5 @@
 """Being one process of several: only the leader reports, and all end in the same way."""
 
-import atexit
 import dataclasses
 import logging
 import os
@@ -60,7 +59,6 @@ class Member:
             with stop.at_once(lambda reason: end(Stopped(reason))):
                 if not dist.is_initialized():
                     team.connect()
-                    atexit.register(dist.destroy_process_group)  # or its threads abort the exit
                 work(team, self._display)
                 team.gather(0)
         except (Exception, Stopped) as error:

@@ -13,6 +13,7 @@ from trainer.cli.member import Member
 from trainer.cli.pipelines import PIPELINES, task_of
 from trainer.host.endings import Ending
 from trainer.host.signals import SIGNALS, StopRequest
+from trainer.host.team import exit_as_member
 from trainer.pipelines.launch import take_part
 from trainer.pipelines.torchrun import Job, leave_ending
 from trainer.settings.errors import EXIT_FAILED, LostPeerError, TrainerError, first_line
@@ -68,6 +69,7 @@ def worker(folder: Path) -> None:
             )
         )
     ended(Ending("finished"))
+    exit_as_member(0)
 
 
 def _die_with(parent: int) -> None:

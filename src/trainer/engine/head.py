@@ -110,8 +110,9 @@ class _ChunkedLoss(_Loss):
         rows = max(1, (LOGITS_PER_GPU_CHUNK if weight.is_cuda else LOGITS_PER_CHUNK) // len(weight))
         for first in range(0, len(hidden), rows):
             chunk = slice(first, first + rows)
-            inputs = hidden[chunk].to(dtype)
-            loss, gradient = loss_and_gradient(inputs @ matrix.T, targets[chunk])
+            # A copy, since the compiler would tell views of other tensors apart.
+            inputs, chosen = hidden[chunk].to(dtype), targets[chunk].clone()
+            loss, gradient = loss_and_gradient(inputs @ matrix.T, chosen)
             total += loss
             if is_training:
                 hidden_gradient[chunk] = gradient @ matrix

@@ -1,8 +1,10 @@
 """The processes that share a run. The first leads: it alone decides, writes and reports."""
 
 import os
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 if TYPE_CHECKING:
     from trainer.host.endings import Ending
@@ -31,6 +33,14 @@ class Team:
     def gather(self, *numbers: float) -> list[tuple[float, ...]]:
         """For each number, its value in every process, by rank."""
         return [(number,) for number in numbers]
+
+
+def exit_as_member(status: int) -> NoReturn:
+    """At once: gloo's threads abort a Python that is shutting down, even after a clean finish."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)
 
 
 def is_started_as_member() -> bool:

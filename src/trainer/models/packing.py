@@ -42,7 +42,7 @@ def _each_row(
 ) -> Tensor:
     parts = zip(*(each.split(rows.lengths, dim=2) for each in inputs), strict=True)
     outputs = [_attend(module, q, k, v, None, options) for q, k, v in parts]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+    return torch.cat(outputs, dim=1)
 
 
 def _attend(
