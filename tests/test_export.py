@@ -78,6 +78,18 @@ def test_a_folder_keeps_every_tensor_and_takes_another_type(trainer, base, tmp_p
     assert json.loads((tmp_path / "narrow" / "config.json").read_text())["dtype"] == "bfloat16"
 
 
+@pytest.mark.parametrize(("family", "part"), [("llama", "norm"), ("mixtral", "experts.1.")])
+def test_a_folder_is_written_only_of_a_whole_model(family, part, trainer, tmp_path):
+    model = saved_model(tmp_path / "base", family)
+    export = ["export", tmp_path / "base", "--format=hf", "--out"]
+    trainer(*export, tmp_path / "whole")
+    copied = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    torch.testing.assert_close(copied(IDS).logits, model(IDS).logits)
+    edit_weights(tmp_path / "base", lambda t: t.pop(min(key for key in t if part in key)))
+    assert "lacks weights" in trainer(*export, tmp_path / "torn", status=2).err
+    assert not (tmp_path / "torn").exists()
+
+
 def test_an_update_that_rounding_swallows_is_warned_of(trainer, tune, out, tmp_path):
     base = save_chat_model(tmp_path / "base", dtype=torch.bfloat16)
     tune(pipeline="lora", model=base, learning_rate=1e-5)

@@ -38,6 +38,7 @@ class MergedFolder:
         self._tokenizer = tokenizer
         self._quantize = quantize
         self._weights = SavedWeights(source, adapter)
+        self._weights.require_whole(source.name)
         self._squared_rounding = self._squared_update = 0.0
 
     def write(self, destination: Destination) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer.models.adapters import SavedAdapter
-from trainer.models.frozen import by_model_name, empty_model
+from trainer.models.frozen import all_by_model_name, by_model_name, empty_model
 from trainer.models.lora import is_transposed
 from trainer.models.source import ModelSource
 from trainer.models.stored import StoredTensor, stored_tensors
@@ -68,6 +68,17 @@ class SavedWeights:
             adapter.require_fit(model)
             for target in adapter.targets:
                 self._fold(target, adapter, source.name)
+
+    def require_whole(self, model_name: str) -> None:
+        """Refuse a missing or misshapen weight, which transformers would fill in at random."""
+        try:
+            all_by_model_name(self.model, self.in_files, model_name)
+        except InputError:
+            # Some families are rearranged as they load, and then only the count can be checked.
+            is_rearranged = bool(self.in_files.keys() - self.keys.values())
+            count = sum(math.prod(each.shape) for each in self.in_files.values())
+            if not is_rearranged or count < self.model.num_parameters():
+                raise
 
     def has_own_head(self) -> bool:
         """Whatever the config says, transformers uses a stored head that is not the embedding."""
