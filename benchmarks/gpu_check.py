@@ -5,6 +5,7 @@ It makes its own data and models, and needs no network. --device cpu rehearses i
 
 import argparse
 import contextlib
+import importlib.util
 import io
 import json
 import os
@@ -151,10 +152,8 @@ class Checks:
         require_close(streamed, self.train("lora", weights="resident"), 0.01)
 
     def check_nf4(self) -> None:
-        try:
-            import bitsandbytes  # noqa: F401
-        except ImportError:
-            raise SkippedError("bitsandbytes is not installed") from None
+        if importlib.util.find_spec("bitsandbytes") is None:
+            raise SkippedError("bitsandbytes is not installed")
         require_close(self.train("lora", quantize_base="nf4"), self.train("lora"), 0.1)
 
     def check_no_pass_waits_for_the_gpu(self) -> None:

@@ -1,12 +1,25 @@
 """What is done for a GPU, as far as a CPU can show it. benchmarks/gpu_check.py has the rest."""
 
 import json
+import os
+import socket
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from helpers import lines, logged_steps, manifest, model_of, outcome, stand_in_driver
+from helpers import (
+    TUNE,
+    command,
+    flags,
+    lines,
+    logged_steps,
+    manifest,
+    model_of,
+    outcome,
+    stand_in_driver,
+)
 from safetensors.torch import load_file
 from tiny_models import save_chat_model, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +33,7 @@ from trainer.engine.plan import Planner
 from trainer.engine.state import StreamedState
 from trainer.host import devices, gpus
 from trainer.host.team import Team
-from trainer.models import packing
+from trainer.models import nf4, packing
 from trainer.models.footprint import RowSizes, config_footprint, gpt_footprint
 from trainer.models.source import ModelSource
 from trainer.models.unread import open_unread
@@ -315,7 +328,7 @@ def test_giving_up_determinism_is_recorded_and_kept(gpt, out, stop_at_check):
 
 
 def test_nf4_trains_the_model_that_bitsandbytes_would(tune, chat_model, out, tmp_path):
-    functional = pytest.importorskip("bitsandbytes.functional")
+    functional = nf4.bitsandbytes_functions()
     model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
     for module in model.model.layers.modules():
         if isinstance(module, torch.nn.Linear):
@@ -337,3 +350,17 @@ def test_nf4_trains_the_model_that_bitsandbytes_would(tune, chat_model, out, tmp
         torch.testing.assert_close(adapters["nf4"], adapters["plain"], atol=1e-4, rtol=0)
     refusal = tune(pipeline="lora", out=out / "plain", quantize_base="nf4", status=2)
     assert "quantize_base: none there" in refusal.err
+
+
+def test_nf4_asks_the_hub_for_nothing(chat_model, records, out):
+    """bitsandbytes would, on a CPU with bfloat16."""
+    settings = flags(**TUNE, model=chat_model, data=records, out=out, quantize_base="nf4")
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        variables = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        ran = subprocess.run(
+            command("lora", *settings), env=variables, capture_output=True, text=True, timeout=90
+        )
+        assert (ran.returncode, "kernels" in ran.stderr) == (0, False), ran.stderr
+        hub.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            hub.accept()

@@ -1,6 +1,10 @@
 """Frozen matrices in 4 bits, as QLoRA holds them. bitsandbytes packs and unpacks each tile."""
 
 import importlib.util
+import logging
+import sys
+from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -21,11 +25,24 @@ def require_bitsandbytes() -> None:
         )
 
 
+@cache
+def bitsandbytes_functions() -> ModuleType:
+    """On a CPU with bfloat16, its import would fetch code from the hub and run it. We use none."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    fetcher = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes.functional")
+    finally:
+        del sys.modules["kernels"]
+        if fetcher:
+            sys.modules["kernels"] = fetcher
+
+
 class Nf4Matrix(Matrix):
     def __init__(self, stored: StoredTensor, device: str) -> None:
-        from bitsandbytes.functional import quantize_4bit
-
         super().__init__(stored.shape)
+        quantize_4bit = bitsandbytes_functions().quantize_4bit
         self._packed = {}
         for first in range(0, self.shape[0], self.tile_rows):
             rows = min(self.tile_rows, self.shape[0] - first)
@@ -36,6 +53,5 @@ class Nf4Matrix(Matrix):
         raise AssertionError("embeddings are not quantised")
 
     def _tile(self, rows: slice, dtype: torch.dtype, purpose: str) -> Tensor:
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(*self._packed[rows.start]).to(dtype)
+        tile: Tensor = bitsandbytes_functions().dequantize_4bit(*self._packed[rows.start])
+        return tile.to(dtype)
