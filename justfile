@@ -33,7 +33,7 @@ images *args:
 
 # Test the built trainer:cpu-lowmem.
 image-test *args:
-    pytest -m image "$@"
+    pytest --numprocesses 2 -m image "$@"
 
 # Build and test all three images, and build cpu-lowmem twice more to compare digests.
 images-check *args: (images args)
@@ -41,7 +41,7 @@ images-check *args: (images args)
 
 # Test several nodes, Kubernetes manifests, and the slower cases of many processes.
 cluster-test *args:
-    pytest -m cluster "$@"
+    pytest --numprocesses 2 -m cluster "$@"
 
 # Test on a GPU and measure it beside nanoGPT; --device cpu is a small rehearsal.
 gpu-check *args:

@@ -21,6 +21,8 @@ def set_up_libraries(threads: int | None) -> None:
         # oneDNN keeps a kernel for each shape, and passes of records all differ: a leak by default.
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
         "LRU_CACHE_CAPACITY": "64",
+        # For some families transformers would fetch and run kernels that no run has pinned.
+        "USE_HUB_KERNELS": "NO",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
