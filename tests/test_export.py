@@ -90,6 +90,17 @@ def test_a_folder_is_written_only_of_a_whole_model(family, part, trainer, tmp_pa
     assert not (tmp_path / "torn").exists()
 
 
+def test_stored_masks_do_not_make_up_for_a_missing_weight(trainer, tmp_path):
+    def as_published_but_torn(tensors):
+        tensors["transformer.h.0.attn.bias"] = torch.ones(1, 1, 64, 64)
+        del tensors["transformer.ln_f.weight"]
+
+    saved_model(tmp_path / "base", "gpt2")
+    edit_weights(tmp_path / "base", as_published_but_torn)
+    export = ["export", tmp_path / "base", "--format=hf", "--out", tmp_path / "torn"]
+    assert "ln_f.weight" in trainer(*export, status=2).err
+
+
 def test_an_update_that_rounding_swallows_is_warned_of(trainer, tune, out, tmp_path):
     base = save_chat_model(tmp_path / "base", dtype=torch.bfloat16)
     tune(pipeline="lora", model=base, learning_rate=1e-5)

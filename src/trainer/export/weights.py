@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from trainer.models.adapters import SavedAdapter
 from trainer.models.frozen import all_by_model_name, by_model_name, empty_model
@@ -75,7 +77,8 @@ class SavedWeights:
             all_by_model_name(self.model, self.in_files, model_name)
         except InputError:
             # Some families are rearranged as they load, and then only the count can be checked.
-            is_rearranged = bool(self.in_files.keys() - self.keys.values())
+            conversions = get_model_conversion_mapping(self.model)
+            is_rearranged = any(isinstance(each, WeightConverter) for each in conversions)
             count = sum(math.prod(each.shape) for each in self.in_files.values())
             if not is_rearranged or count < self.model.num_parameters():
                 raise
