@@ -47,16 +47,14 @@ class Choice:
     ceiling: int | None  # for the next plan, if this one turns out too large
 
 
-def choose_device(
-    resolved: Resolved[TrainSettings], before: Mapping[str, Any], local_rank: int = 0
-) -> str:
+def choose_device(resolved: Resolved[TrainSettings], before: Mapping[str, Any]) -> str:
     """`before` holds the settings of the run that goes on, if there is one."""
     wanted = resolved.settings.device
     if before and not resolved.is_asked("device"):
         # Where the profile wants a GPU, a lost one is a mistake and no reason to crawl on.
         wanted = "cpu" if before["device"] == "cpu" else "cuda" if wanted == "cuda" else "auto"
     if (device := devices.choose_device(wanted)) == "cuda":
-        devices.take_gpu(local_rank)
+        devices.take_gpu(0)
     return device
 
 

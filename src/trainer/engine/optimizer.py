@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from trainer.engine.muon import Muon, Whole
 from trainer.engine.spread import Spread
+from trainer.models.lora import linear_shape
 from trainer.settings.training import OptimizerSettings
 
 
@@ -77,7 +78,7 @@ def _hidden_matrices(model: PreTrainedModel) -> dict[Tensor, int]:
     """The trainable linear layers but the head, each with its input width."""
     head = model.get_output_embeddings()
     return {
-        module.weight: module.weight.shape[0 if isinstance(module, Conv1D) else 1]
+        module.weight: linear_shape(module)[1]
         for module in model.modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head
         if module.weight.requires_grad

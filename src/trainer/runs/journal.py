@@ -34,7 +34,7 @@ class Journal:
         """Drop the other lines, and any line that a kill or a full disk tore."""
         if not self.path.exists():
             return
-        partial = self.path.with_name(f".{self.path.name}.partial")
+        partial = files.partial_path(self.path)
         with self.path.open("rb") as lines, partial.open("wb") as kept:
             for line in lines:
                 try:
