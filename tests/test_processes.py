@@ -178,6 +178,7 @@ def test_the_launcher_passes_on_signals_and_takes_its_processes_with_it(start, o
     process.send_signal(signal.SIGCONT)
     process.send_signal(signal.SIGUSR1)
     wait_for(lambda: checkpoint_steps(out), process)
+    wait_for(lambda: logged_steps(out) > checkpoint_steps(out)[0], process)  # new work to save
     process.terminate()
     assert "without --overwrite" in ended(process, 75)
     assert len(checkpoint_steps(out)) == 2
