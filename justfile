@@ -43,6 +43,10 @@ images-check *args: (images args)
 cluster-test *args:
     pytest --numprocesses 2 -m cluster "$@"
 
+# Run the fault campaign against processes and the built trainer:cpu-lowmem; takes --seed N.
+chaos *args:
+    pytest --numprocesses 2 tests/chaos -m chaos "$@"
+
 # Test on a GPU and measure it beside nanoGPT; --device cpu is a small rehearsal.
 gpu-check *args:
     python benchmarks/gpu_check.py "$@"

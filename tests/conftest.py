@@ -1,12 +1,14 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from helpers import CONTINUAL, TINY, TUNE, flags, prose, questions, write_jsonl
 from hypothesis import HealthCheck, settings
 
 from trainer.cli.app import run
+from trainer.cli.pipelines import PIPELINES
 from trainer.host.libraries import set_up_libraries
 from trainer.host.signals import StopRequest
 from trainer.settings.errors import Stopped
@@ -46,6 +48,22 @@ class StopAtCheck(StopRequest):
         if self.nth and self.checks >= self.nth:
             raise Stopped("SIGTERM")
         super().check()
+
+
+class StopAfterStep(StopRequest):
+    def __init__(self, step):
+        super().__init__()
+        self.wanted = step
+
+    def check(self):
+        if self.step >= self.wanted:
+            raise Stopped("SIGTERM")
+        super().check()
+
+
+@pytest.fixture
+def after_step():
+    return StopAfterStep
 
 
 @pytest.fixture(autouse=True)
@@ -153,6 +171,15 @@ def tune(trainer, chat_model, records, out):
         settings = {**TUNE, "model": chat_model, "data": records, "out": out, **changes}
         return trainer(pipeline, *flags(**settings), *args, status=status, stop=stop)
 
+    return call
+
+
+@pytest.fixture(params=PIPELINES)
+def train(request, gpt, continual, tune):
+    """Each pipeline in turn, on a tiny model."""
+    calls = {"gpt": gpt, "continual": continual}
+    call = partial(calls.get(request.param) or partial(tune, pipeline=request.param))
+    call.pipeline = request.param
     return call
 
 

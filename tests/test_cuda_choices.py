@@ -1,6 +1,5 @@
 """What is done for a GPU, as far as a CPU can show it. benchmarks/gpu_check.py has the rest."""
 
-import json
 import os
 import socket
 import subprocess
@@ -115,18 +114,16 @@ def test_a_cuda_profile_runs_on_a_cpu_only_when_asked(card, gpt, out):
         choose_device(settings(hardware="cuda-consumer"), was_on_a_gpu)
 
 
-def test_only_the_datacenter_profile_takes_every_gpu_unasked(card, out):
+def test_only_the_datacenter_profile_takes_every_gpu_unasked(card):
     card(count=4)
-    assert count_processes(settings(hardware="cuda-consumer", out=out)) == 1
-    assert count_processes(settings(hardware="cuda-datacenter", out=out)) == 4
-    assert count_processes(settings(hardware="cuda-datacenter", out=out, device="cpu")) == 1
+    assert count_processes(settings(hardware="cuda-consumer"), {}) == 1
+    assert count_processes(settings(hardware="cuda-datacenter"), {}) == 4
+    assert count_processes(settings(hardware="cuda-datacenter", device="cpu"), {}) == 1
     with pytest.raises(InputError, match="shows 4"):
-        count_processes(settings(processes=8, out=out))
-    out.mkdir()
+        count_processes(settings(processes=8), {})
     for before, now in ((2, 2), (8, 4)):
-        run = {"settings": {"device": "cuda", "processes": before}}
-        (out / "run.json").write_text(json.dumps(run))
-        assert count_processes(settings(hardware="cuda-datacenter", out=out)) == now
+        run = {"device": "cuda", "processes": before}
+        assert count_processes(settings(hardware="cuda-datacenter"), run) == now
 
 
 def test_passes_grow_with_the_card_but_not_past_a_given_batch(card):

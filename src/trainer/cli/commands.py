@@ -29,7 +29,13 @@ from trainer.settings.kubernetes import JobSettings
 from trainer.settings.layers import Resolved, resolve, unknown_variables
 from trainer.settings.lora import LoraSettings
 from trainer.settings.records import InspectSettings
-from trainer.settings.tools import EvalSettings, ExportSettings, PrepareSettings, SampleSettings
+from trainer.settings.tools import (
+    EvalSettings,
+    ExportSettings,
+    PrepareSettings,
+    ReproduceSettings,
+    SampleSettings,
+)
 from trainer.settings.training import TrainSettings
 
 if TYPE_CHECKING:
@@ -48,6 +54,7 @@ class Commands:
 
     def all(self) -> list[click.Command]:
         run = [click.Argument(["run"])]
+        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
         return [
             *(pipeline_command(name, partial(self._pipeline, name)) for name in PIPELINES),
             SettingsCommand(
@@ -88,6 +95,22 @@ class Commands:
                 "\b\nExample: trainer export runs/chats --merge --quantize q4_0 --out chats.gguf",
             ),
             SettingsCommand(
+                "reproduce",
+                ReproduceSettings,
+                self._reproduce,
+                run,
+                help="Replay a run from its manifest, and check that it comes out the same.\n\n"
+                "RUN is a run folder, or a run.json with its metrics.jsonl beside it. The exit "
+                "status is 0 for the same bytes and 1 for a difference.\n\n\b\n"
+                "Example: trainer reproduce runs/books --steps 5",
+            ),
+            click.Command(
+                "diff",
+                callback=_diff,
+                params=[click.Argument(["a"]), click.Argument(["b"]), as_json],
+                help="Show what differs between two runs, and the step at which they part.",
+            ),
+            SettingsCommand(
                 "k8s",
                 JobSettings,
                 self._kubernetes,
@@ -105,12 +128,7 @@ class Commands:
             click.Command(
                 "presets",
                 callback=_list_presets,
-                params=[
-                    click.Argument(["pipeline"], required=False),
-                    click.Option(
-                        ["--json", "as_json"], is_flag=True, help="Print one JSON object."
-                    ),
-                ],
+                params=[click.Argument(["pipeline"], required=False), as_json],
                 help="List the presets and what each sets.",
             ),
         ]
@@ -159,7 +177,9 @@ class Commands:
 
     def _take_part(self, task: "type[Task]", resolved: Resolved[TrainSettings]) -> None:
         """Under the user's own torchrun."""
-        from trainer.pipelines.launch import take_part
+        from trainer.pipelines.launch import pin_cpu, take_part
+
+        resolved, _ = pin_cpu(resolved)
 
         def ended(ending: Ending) -> None:
             if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -209,6 +229,12 @@ class Commands:
         said = "Wrote {out}: the {kind}, {quantize}, {bytes:,} bytes.".format(**facts)
         write_result(json.dumps(facts) if settings.json else said)
 
+    def _reproduce(self, run: str, flags: Mapping[str, str]) -> None:
+        settings = self._resolve("reproduce", ReproduceSettings, flags).settings
+        from trainer.cli.proof import run_reproduce
+
+        run_reproduce(run, settings, self._stop, self._output.display)
+
     def _kubernetes(self, name: str, rest: Sequence[str], flags: Mapping[str, str]) -> None:
         from trainer.cli.kubernetes import render
 
@@ -224,6 +250,12 @@ class Commands:
         command = pipeline_command(name, show)
         with command.make_context(name, list(rest), click.get_current_context()) as context:
             command.invoke(context)
+
+
+def _diff(a: str, b: str, as_json: bool) -> None:
+    from trainer.cli.proof import run_diff
+
+    run_diff(a, b, as_json)
 
 
 def _typed_prompts(first: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from trainer.settings.errors import InputError, suggest
 _GROUP_ORDER = (
     "Settings",
     "Run",
+    "Where the inputs are now",
     "Model",
     "Adapter",
     "Segments",
@@ -125,6 +126,6 @@ def _option(spelling: str, declaration: Declaration) -> click.Option:
     name = flag(spelling)
     if _is_switch(declaration):
         return click.Option([f"{name}/--no-{name[2:]}", spelling], default=None)
-    if declaration.parser is values.SWITCH_OR_PATH:
-        return click.Option([name, spelling], is_flag=False, flag_value="true")
+    if bare := declaration.parser.bare:
+        return click.Option([name, spelling], is_flag=False, flag_value=bare)
     return click.Option([name, spelling])

@@ -65,7 +65,7 @@ def worker(folder: Path) -> None:
         stop.listen()
         Member(settings, stop, display, ended).run(
             lambda team, shown: take_part(
-                task_of(job.command), team, stop, shown, resolved, job.ceiling
+                task_of(job.command), team, stop, shown, resolved, job.ceiling, job.expected
             )
         )
     ended(Ending("finished"))

@@ -75,10 +75,13 @@ class Stream:
         names: tuple[str, str | None],
         seq_len: int,
         before: Mapping[str, Any],
+        *,
+        grows: bool = True,
     ) -> "Stream":
-        """With what has been appended since as one more part."""
+        """If it `grows`, what has been appended since is one more part."""
         stream = cls(sources, names, seq_len, before)
-        if not stream._take_addition(stream._recognise(before)):
+        end = stream._recognise(before)
+        if not (grows and stream._take_addition(end)):
             stream._texts["text"] = before["text"]
         return stream
 

@@ -61,6 +61,7 @@ def _hub_rows(source: Source) -> Iterator[Row]:
     import datasets
 
     name, _, config = source.name.removeprefix(HUB_PREFIX).partition(":")
+    hub.limit_waiting()
     with hub.loading(f"the data set {source.name}"):
         rows = datasets.load_dataset(name, config or None, split="train", streaming=True)
         for count, row in enumerate(rows, start=1):

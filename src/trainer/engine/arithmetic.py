@@ -14,6 +14,7 @@ from trainer.host import devices
 from trainer.host.limits import usable_cores
 from trainer.host.team import Team
 from trainer.host.units import format_bytes
+from trainer.settings.declare import flag
 from trainer.settings.errors import InputError
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
@@ -28,6 +29,7 @@ class Arithmetic:
     threads: int
     compile: bool
     deterministic: bool
+    portable: bool
     weights: str
     tokens_per_pass: int
     recomputed_layers: int
@@ -53,6 +55,9 @@ def choose_device(resolved: Resolved[TrainSettings], before: Mapping[str, Any]) 
     if before and not resolved.is_asked("device"):
         # Where the profile wants a GPU, a lost one is a mistake and no reason to crawl on.
         wanted = "cpu" if before["device"] == "cpu" else "cuda" if wanted == "cuda" else "auto"
+    if resolved.settings.portable:
+        _require_portable(resolved)
+        return "cpu"
     if (device := devices.choose_device(wanted)) == "cuda":
         devices.take_gpu(0)
     return device
@@ -78,6 +83,7 @@ def choose_arithmetic(
     dtype, best = value("dtype"), devices.best_dtype(device, task.footprint.width)
     if dtype == "auto" or not (resolved.is_asked("dtype") or devices.is_native(device, dtype)):
         dtype = best
+    dtype = "float32" if settings.portable else dtype
     if not devices.is_native(device, dtype):
         log.warning(
             "This %s has no %s arithmetic, and emulating it can be a hundred times slower. "
@@ -91,13 +97,26 @@ def choose_arithmetic(
     # Threads that suited one process would crowd several.
     is_same_team = before.get("processes", 1) == team.local_size
     threads = (value("threads") if is_same_team else settings.threads) or usable_cores()
-    compiles = value("compile") and _can_compile(resolved, device, was_compiled=bool(before))
+    compiles = value("compile") and not settings.portable
+    compiles = compiles and _can_compile(resolved, device, was_compiled=bool(before))
+    repeatable = value("deterministic"), settings.portable
     return Choice(
-        Arithmetic(device, dtype, threads, compiles, value("deterministic"), **vars(plan)),
+        Arithmetic(device, dtype, threads, compiles, *repeatable, **vars(plan)),
         f"{planner.describe(plan)}: about {format_bytes(planner.peak_bytes(plan))} "
         f"of {format_bytes(planner.allowed)}",
         planner.ceiling_below(plan),
     )
+
+
+def _require_portable(resolved: Resolved[TrainSettings]) -> None:
+    """The others choose their instructions by the processor, and cannot be told otherwise."""
+    pinned = {"device": "cpu", "dtype": "float32", "compile": False, "quantize_base": "none"}
+    for name, value in pinned.items():
+        if resolved.is_asked(name) and getattr(resolved.settings, name) != value:
+            raise InputError(
+                f"--portable is plain float32 on a CPU, which rules out this {flag(name)}.",
+                "Leave that out, or pass --no-portable.",
+            )
 
 
 def _can_compile(resolved: Resolved[TrainSettings], device: str, *, was_compiled: bool) -> bool:

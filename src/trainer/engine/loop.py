@@ -115,6 +115,7 @@ class Loop:
             self._display.logged(self._recorder.log(progress, rate, extra))
         progress.is_reported = True
         self._save_if_due(progress, position, keep=bool(losses) and settings.always_save_checkpoint)
+        self._stop.step = step
         if position.ends_segment and self._stop.segments_left:
             self._stop.segments_left -= 1
 

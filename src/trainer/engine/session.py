@@ -22,7 +22,7 @@ from trainer.models.generate import Sampling
 from trainer.runs.checkpoints import Progress
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
-from trainer.runs.manifest import Manifest
+from trainer.runs.manifest import Manifest, recipe_checks
 from trainer.runs.recorder import Recorder
 from trainer.runs.restart import Start
 from trainer.runs.summaries import show_end, show_start
@@ -85,10 +85,12 @@ class Session:
             self.folder.clear(found)
             self.stop.how_to_continue = "To continue, give the command without --overwrite."
         computing = dataclasses.asdict(self.arithmetic)
-        computing |= environment.what_decides_rounding(recorder.manifest.environment)
+        computing |= environment.what_decides_rounding(
+            recorder.manifest.environment, portable=self.arithmetic.portable
+        )
         begun = []
         learner.state.on_leader(
-            lambda: begun.append(recorder.begin(computing, learner.state.save_checkpoint))
+            lambda: begun.append(recorder.begin(computing, self.task.steps, learner.state.save_checkpoint))
         )
         self.team.when_cut_short = lambda ending: recorder.cut_short(
             ending.message.partition("\n")[0], is_failure=ending.kind != "stopped"
@@ -134,12 +136,15 @@ class Session:
         return learner
 
     def _manifest(self) -> Manifest:
-        gpu = devices.gpu_name(self.arithmetic.device)
+        settings, gpu = self.task.settings, devices.gpu_name(self.arithmetic.device)
         return Manifest(
             pipeline=self.pipeline,
-            settings=self.task.settings.as_dict(),
+            settings=settings.as_dict(),
             inputs=dict(self.task.inputs),
-            environment=environment.describe(gpu, self.arithmetic.threads, self.team.size),
+            environment=environment.describe(
+                gpu, devices.cpu_kernels(), self.arithmetic.threads, self.team.size
+            ),
+            recipe_checks=recipe_checks(settings.recipe(settings.as_dict())),
         )
 
     def _claim(self, found: Manifest | None) -> None:

@@ -16,6 +16,8 @@ from trainer.models.layers import recomputing
 def set_up_torch(arithmetic: Arithmetic, memory_limit: int | None) -> None:
     keep_freed_memory()
     torch.set_num_threads(arithmetic.threads)
+    # oneDNN fits its kernels to the processor's caches, whatever instructions it is held to.
+    torch.backends.mkldnn.enabled = not arithmetic.portable  # type: ignore[assignment]
     is_gpu = arithmetic.device == "cuda"
     # On a CPU only compiled code has kernels that are not.
     is_strict = arithmetic.deterministic and (is_gpu or arithmetic.compile)

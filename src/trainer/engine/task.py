@@ -30,6 +30,7 @@ class Context:
     settings_before: Mapping[str, Any]  # of the run that goes on; empty for a new one
     inputs_before: Mapping[str, Any]
     display: Display
+    is_replay: bool = False  # of a run that had `inputs_before`, and nothing appended since
 
 
 @dataclass(frozen=True)

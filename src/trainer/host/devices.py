@@ -1,5 +1,6 @@
 """The device that computes, and what it can do."""
 
+import os
 import time
 import warnings
 
@@ -68,6 +69,12 @@ def is_native(device: str, dtype: str) -> bool:
 
 def gpu_name(device: str) -> str | None:
     return torch.cuda.get_device_name() if device == "cuda" else None
+
+
+def cpu_kernels() -> str:
+    """One processor's name can hide several, as a cloud's does. Variables choose among them too."""
+    branch = os.environ.get("MKL_CBWR")
+    return torch.backends.cpu.get_cpu_capability() + (f", MKL {branch}" if branch else "")
 
 
 def gpu_id(device: str) -> str | None:

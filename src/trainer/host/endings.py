@@ -9,6 +9,7 @@ from trainer.settings.errors import (
     EXIT_STOPPED,
     InputError,
     LastingError,
+    MismatchError,
     Stopped,
     TooLargeError,
     TrainerError,
@@ -17,10 +18,11 @@ from trainer.settings.errors import (
 
 _KINDS: dict[str, type[TrainerError]] = {
     "input": InputError,
+    "mismatch": MismatchError,
     "lasting": LastingError,
     "failed": TrainerError,
 }
-_BY_GRAVITY = ("finished", "stopped", "failed", "too large", "lasting", "input")
+_BY_GRAVITY = ("finished", "stopped", "failed", "too large", "lasting", "mismatch", "input")
 
 
 @dataclass(frozen=True)

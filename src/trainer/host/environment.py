@@ -13,7 +13,7 @@ from trainer.settings.training import image_name
 _PACKAGES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "datasets")
 
 
-def describe(gpu: str | None, threads: int, processes: int) -> dict[str, Any]:
+def describe(gpu: str | None, kernels: str, threads: int, processes: int) -> dict[str, Any]:
     """Only named facts are recorded, never the process's variables, which may hold secrets."""
     packages = {"trainer-images": __version__}
     for name in _PACKAGES:
@@ -25,20 +25,27 @@ def describe(gpu: str | None, threads: int, processes: int) -> dict[str, Any]:
         "python": platform.python_version(),
         "packages": packages,
         "cpu": cpu_name(),
+        "cpu_kernels": kernels,
         "gpu": gpu,
         "threads": threads,
         "processes": processes,
     }
 
 
-def what_decides_rounding(described: dict[str, Any]) -> dict[str, Any]:
+def what_decides_rounding(described: dict[str, Any], *, portable: bool) -> dict[str, Any]:
     versions = {name: described["packages"].get(name) for name in ("torch", "transformers")}
-    return {name: described[name] for name in ("processes", "image", "cpu", "gpu")} | versions
+    names = ("processes", "image", "cpu", "cpu_kernels", "gpu")
+    machine = {name: described[name] for name in names}
+    return machine | versions | ({"cpu": "any"} if portable else {})
 
 
 def cpu_name() -> str:
+    return cpu_fact("model name") or platform.machine()
+
+
+def cpu_fact(name: str) -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:
-            if line.startswith("model name"):
+            if line.startswith(name):
                 return line.partition(":")[2].strip()
-    return platform.machine()
+    return ""

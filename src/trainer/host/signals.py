@@ -5,6 +5,7 @@ thread may be deep in an import, a tokenizer or a compiler. That is safe because
 survives a kill. While training, a signal only asks, and the loop looks between layers.
 """
 
+import math
 import os
 import signal
 import threading
@@ -14,7 +15,7 @@ from contextlib import contextmanager
 
 from trainer.settings.errors import EXIT_STOPPED, Stopped
 
-TIME_LIMIT, SEGMENT_LIMIT = "--max-time", "--max-segments"
+TIME_LIMIT, SEGMENT_LIMIT, REPLAY = "--max-time", "--max-segments", "the replay"
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
@@ -29,6 +30,9 @@ class StopRequest:
         self.passed_over: str | None = None
         self.how_to_continue = "Give the same command again to continue."
         self.segments_left: int | None = None
+        # A replay stops at a given step, and as soon as it is seen to differ.
+        self.step, self.last_step = 0, math.inf
+        self.has_parted: Callable[[], bool] = lambda: False
         # Where another process decides when to stop, requests go there instead.
         self.relay: Callable[[str], None] | None = None
         self._wants_save = False
@@ -64,6 +68,8 @@ class StopRequest:
             raise Stopped(TIME_LIMIT)
         if self.segments_left == 0:
             raise Stopped(SEGMENT_LIMIT)
+        if self.step >= self.last_step or self.has_parted():
+            raise Stopped(REPLAY)
 
     def take_save_request(self) -> bool:
         if not self._wants_save:

@@ -48,6 +48,13 @@ def data_remedy(path: Path) -> str:
     return f"Point --data at your files, or try --preset demo.{mount}"
 
 
+def free_bytes(folder: Path) -> int | None:
+    """None on a volume that does not say."""
+    volume = os.statvfs(_nearest_existing(folder))
+    blocks = volume.f_bfree if os.getuid() == 0 else volume.f_bavail
+    return blocks * volume.f_frsize if volume.f_blocks else None
+
+
 def is_mounted(path: Path) -> bool:
     """Whether the path lies on a volume, and so outlives the container."""
     absolute = path.resolve()
@@ -72,8 +79,11 @@ def cache_folder(out: Path | None = None) -> Iterator[Path]:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    places = (os.environ.get("TMPDIR"), "/tmp", "/dev/shm", "/output")
+def scratch_folder(*, roomy: bool = False) -> Iterator[Path]:
+    """`roomy` is for checkpoints, which a container should not keep in its memory or its layer."""
+    places = [os.environ.get("TMPDIR"), "/tmp", "/dev/shm", "/output"]
+    if roomy and image_name() and is_mounted(Path("/output")):
+        places.insert(0, "/output")
     parent = next((place for place in places if place and os.access(place, os.W_OK)), None)
     with tempfile.TemporaryDirectory(
         prefix=".trainer-", dir=parent, ignore_cleanup_errors=True

@@ -1,10 +1,12 @@
 """Loading by name from the Hugging Face hub, with errors that say which thing went wrong."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from trainer.settings.errors import InputError, TrainerError, first_line
 
@@ -26,8 +28,29 @@ def download(name: str, revision: str | None, patterns: list[str], kind: str = "
     """The cache's folder for that commit, with the matching files in it."""
     from huggingface_hub import snapshot_download
 
+    limit_waiting()
     with loading(f"the {kind} {name}"):
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+@functools.cache
+def limit_waiting() -> None:
+    """The hub's client waits for ever for a server that has accepted a request and says nothing."""
+    import huggingface_hub as hub
+    from huggingface_hub.utils._http import default_client_factory
+
+    def with_limits(request: Any) -> None:
+        seconds = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        given = request.extensions.get("timeout", {})
+        stages = ("connect", "read", "write")
+        request.extensions["timeout"] = given | {key: given.get(key) or seconds for key in stages}
+
+    def client() -> Any:
+        made = default_client_factory()
+        made.event_hooks["request"].append(with_limits)
+        return made
+
+    hub.set_client_factory(client)
 
 
 @contextmanager

@@ -2,23 +2,32 @@
 
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from trainer.engine.disk import require_room
 from trainer.engine.task import Context, Task
 from trainer.host import volumes
 from trainer.host.libraries import share_cores_if_short
+from trainer.host.portable import is_pinned
 from trainer.host.signals import StopRequest
 from trainer.host.team import Team
 from trainer.models.source import ModelSource
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
-from trainer.runs.restart import Restart, Start
+from trainer.runs.restart import Restart, Start, changed_inputs
 from trainer.settings.declare import Kind
-from trainer.settings.errors import InputError, TooLargeError
+from trainer.settings.errors import (
+    ChangedDataError,
+    InputError,
+    MismatchError,
+    TooLargeError,
+    first_line,
+)
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings, image_name
 
@@ -44,12 +53,21 @@ class Briefing:
 
 
 @dataclass(frozen=True)
+class Expected:
+    """What a replay must find, and where it stops if that is before the end."""
+
+    inputs: Mapping[str, Any]
+    last_step: int | None
+
+
+@dataclass(frozen=True)
 class Attempt:
     pipeline: type[Task]
     folder: RunFolder
     team: Team
     stop: StopRequest
     display: Display
+    expected: Expected | None = None
 
     def lead(self, given: Resolved[TrainSettings], ceiling: int | None) -> Resolved[TrainSettings]:
         folder, team, is_dry = self.folder, self.team, given.settings.dry_run
@@ -60,6 +78,7 @@ class Attempt:
         resolved = with_shape_of(parent.manifest, given) if parent else given
         restart.check_settings(resolved.settings)
         before, settings = restart.settings_before, resolved.settings
+        self.stop.last_step = (self.expected and self.expected.last_step) or math.inf
         if team.size == 1:
             share_cores_if_short(settings.threads or before.get("threads"))
         with volumes.cache_folder(None if is_dry else folder.path) as cache:
@@ -69,7 +88,7 @@ class Attempt:
             trusted = getattr(settings, "trust_remote_code", False)
             saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
             context = Context(device, cache, saved, before, restart.inputs_before, self.display)
-            task = self.pipeline(resolved, context)
+            task, context = self._open_task(resolved, context)
             fixed = {key: each for key, each in task.inputs.items() if key not in task.grown_inputs}
             start = restart.decide(task.settings, fixed, task.steps)
             export = None
@@ -82,6 +101,8 @@ class Attempt:
                 team.share(None)
             else:
                 _check_start(start, task, folder)
+                if not is_dry:
+                    require_room(task, folder, start.step)
                 settings.warn_of_idle(team.size)
                 choice = choose_arithmetic(resolved, task, device, before, team, ceiling)
                 settled = dataclasses.replace(
@@ -114,6 +135,8 @@ class Attempt:
         for name, value in own.settings.recipe(own.settings.as_dict()).items():
             if value != briefing.recipe[name]:
                 raise _differs(f"{name} is {value} here, and {briefing.recipe[name]} on node 0")
+        if briefing.settled.portable != is_pinned():
+            raise _differs(f"portable is {briefing.settled.portable} on node 0, and not here")
         if devices.choose_device(briefing.context.device) == "cuda":
             devices.take_gpu(self.team.local_rank)
         # A node may keep its copy of the inputs elsewhere.
@@ -136,6 +159,20 @@ class Attempt:
             if task.shortcuts != briefing.shortcuts:  # the processes would wait for each other
                 raise _differs("the model's trial came out otherwise than on node 0")
             self._train(task, briefing, None)
+
+    def _open_task(
+        self, resolved: Resolved[TrainSettings], context: Context
+    ) -> tuple[Task, Context]:
+        if self.expected is None:
+            return self.pipeline(resolved, context), context
+        context = dataclasses.replace(context, inputs_before=self.expected.inputs, is_replay=True)
+        try:
+            task = self.pipeline(resolved, context)
+        except ChangedDataError as error:
+            raise MismatchError(f"data: {first_line(error)}") from None
+        if changes := changed_inputs(self.expected.inputs, task.inputs):
+            raise MismatchError("\n".join(changes))
+        return task, context
 
     def _train(self, task: Task, briefing: Briefing, found: Manifest | None) -> None:
         import torch

@@ -197,7 +197,8 @@ class ContinualTask(Task):
         names, before = (settings.data, settings.val_data), context.inputs_before.get("stream", {})
         if before:
             self.grown_inputs = ("data",)
-            return Stream.recorded(sources, names, settings.seq_len, before)
+            grows = not context.is_replay
+            return Stream.recorded(sources, names, settings.seq_len, before, grows=grows)
         return Stream.new(sources, names, settings.seq_len, settings)
 
     def _check_sizes(self) -> None:

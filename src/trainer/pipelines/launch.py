@@ -9,10 +9,11 @@ from typing import Any
 from trainer.data.batch import Passes
 from trainer.engine.task import Context, Task
 from trainer.host import volumes
+from trainer.host.portable import pin_this_process
 from trainer.host.signals import StopRequest
 from trainer.host.team import Team
 from trainer.models.source import find_model
-from trainer.pipelines.attempt import Attempt, with_shape_of
+from trainer.pipelines.attempt import Attempt, Expected, with_shape_of
 from trainer.pipelines.restarts import with_restarts
 from trainer.pipelines.torchrun import count_processes, run_under_torchrun
 from trainer.runs.display import Display
@@ -27,7 +28,11 @@ log = logging.getLogger(__name__)
 
 
 def launch(
-    pipeline: type[Task], resolved: Resolved[TrainSettings], stop: StopRequest, display: Display
+    pipeline: type[Task],
+    resolved: Resolved[TrainSettings],
+    stop: StopRequest,
+    display: Display,
+    expected: Expected | None = None,
 ) -> Resolved[TrainSettings]:
     """Train, or under --dry-run stop short of it. Returns the settings as they were settled."""
     settings, folder = resolved.settings, RunFolder(Path(resolved.settings.out))
@@ -35,17 +40,33 @@ def launch(
         _check_out(settings)
     if settings.export == "none" and resolved.is_given("quantize"):
         log.warning("--quantize does nothing without --export gguf.")
-    team = Team(count_processes(resolved), settings.nodes)
-    attempt = partial(Attempt(pipeline, folder, team, stop, display).lead)
+    before = _settings_before(settings)
+    resolved, is_in_time = pin_cpu(resolved, before)
+    team = Team(count_processes(resolved, before), settings.nodes)
+    attempt = partial(Attempt(pipeline, folder, team, stop, display, expected).lead)
     if settings.dry_run:
         return attempt(resolved, None)
-    if team.size > 1:
-        attempt = partial(run_under_torchrun, team.local_size, stop)
+    if team.size > 1 or not is_in_time:
+        attempt = partial(run_under_torchrun, team.local_size, stop, expected)
     stop.segments_left = getattr(settings, "max_segments", None)
     try:
         return with_restarts(attempt, resolved, folder, stop, display)
     finally:
         folder.lock.release()
+
+
+def pin_cpu(
+    resolved: Resolved[TrainSettings], before: Mapping[str, Any] | None = None
+) -> tuple[Resolved[TrainSettings], bool]:
+    """Settle --portable: as asked, else as the run had it. False if that needs a new process."""
+    before = _settings_before(resolved.settings) if before is None else before
+    if before and not resolved.is_given("portable"):
+        resolved = resolved.changed("run", portable=before.get("portable") is True)
+    return resolved, pin_this_process(resolved.settings.portable)
+
+
+def _settings_before(settings: TrainSettings) -> Mapping[str, Any]:
+    return {} if settings.overwrite else RunFolder(Path(settings.out)).recorded_settings()
 
 
 def take_part(
@@ -55,10 +76,11 @@ def take_part(
     display: Display,
     resolved: Resolved[TrainSettings],
     ceiling: int | None,
+    expected: Expected | None = None,
 ) -> None:
     """As one of several processes."""
     folder = RunFolder(Path(resolved.settings.out))
-    attempt = Attempt(pipeline, folder, team, stop, display)
+    attempt = Attempt(pipeline, folder, team, stop, display, expected)
     if len(set(team.gather(team.local_size)[0])) > 1:
         raise InputError("The nodes differ in their number of processes.", "Give each the same.")
     if not team.is_leader:
@@ -72,6 +94,7 @@ def take_part(
 
 def _check_out(settings: TrainSettings) -> None:
     volumes.require_writable(Path(settings.out))
+    RunFolder(Path(settings.out)).require_no_way_out()
     if Path(settings.data).resolve() == settings.out_folder:
         raise InputError("--data and --out are the same folder.", "Choose another --out.")
 

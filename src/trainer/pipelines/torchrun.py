@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,14 +23,16 @@ import psutil
 from trainer.host import volumes
 from trainer.host.endings import Ending
 from trainer.host.limits import usable_cores
+from trainer.host.portable import set_pins
 from trainer.host.signals import StopRequest
-from trainer.runs.folder import MANIFEST
-from trainer.runs.manifest import DamageError, read_json
+from trainer.pipelines.attempt import Expected
+from trainer.runs.manifest import read_json
 from trainer.settings.errors import InputError, LostPeerError, Stopped
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
 
 _JOB = "job.json"
+_STANDARD_ERROR = 2
 _SECONDS_BETWEEN_LOOKS = 0.05
 _SECONDS_FOR_THE_REST = 6.0  # once one process has ended
 
@@ -44,10 +46,13 @@ class Job:
     sources: dict[str, str]
     ceiling: int | None
     launched: float
+    expected: Expected | None
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
-        return cls(**read_json(folder / _JOB))
+        content = read_json(folder / _JOB)
+        expected = content.pop("expected")
+        return cls(expected=expected and Expected(**expected), **content)
 
 
 def leave_ending(folder: Path, name: str, ending: Ending) -> None:
@@ -55,17 +60,15 @@ def leave_ending(folder: Path, name: str, ending: Ending) -> None:
     (folder / name).rename(folder / f"{name}.ending")
 
 
-def count_processes(resolved: Resolved[TrainSettings]) -> int:
+def count_processes(resolved: Resolved[TrainSettings], before: Mapping[str, Any]) -> int:
     """On this node: as asked, else as the run had, else one for each GPU."""
-    settings, before = resolved.settings, {}
-    with suppress(DamageError, OSError, KeyError, TypeError, ValueError):
-        if not settings.overwrite and settings.nodes == 1:  # only node 0 sees the run
-            before = dict(read_json(Path(settings.out, MANIFEST))["settings"])
+    settings = resolved.settings
+    before = before if settings.nodes == 1 else {}  # only node 0 sees the run
     device = settings.device if resolved.is_asked("device") else before.get("device")
     wanted = settings.processes
     if not resolved.is_given("processes") and before.get("device") == device is not None:
         wanted = before.get("processes", 1)
-    if wanted == 1 or (device or settings.device) == "cpu":
+    if wanted == 1 or settings.portable or (device or settings.device) == "cpu":
         return wanted or 1
     from trainer.host import devices
 
@@ -81,17 +84,23 @@ def count_processes(resolved: Resolved[TrainSettings]) -> int:
 
 
 def run_under_torchrun(
-    processes: int, stop: StopRequest, resolved: Resolved[TrainSettings], ceiling: int | None
+    processes: int,
+    stop: StopRequest,
+    expected: Expected | None,
+    resolved: Resolved[TrainSettings],
+    ceiling: int | None,
 ) -> Resolved[TrainSettings]:
     """Returns or raises as the run would have in this process."""
     settings = resolved.settings
-    job = Job(resolved.command, settings.as_dict(), dict(resolved.sources), ceiling, stop.launched)
+    sources = dict(resolved.sources)
+    job = Job(resolved.command, settings.as_dict(), sources, ceiling, stop.launched, expected)
     with volumes.scratch_folder() as folder, stop.when_checked():
         (folder / _JOB).write_text(json.dumps(dataclasses.asdict(job)))
         python = [sys.executable, "-P", "-m", "trainer.cli.worker"]
         command = [*python, "agent", str(folder), str(os.getpid()), *_options(settings, processes)]
         variables = _variables(settings, processes, folder)
-        with subprocess.Popen(command, env=variables, start_new_session=True) as agent:
+        log = _STANDARD_ERROR if expected else None  # a replay's output is its verdict
+        with subprocess.Popen(command, env=variables, stdout=log, start_new_session=True) as agent:
             try:
                 with _pausing_together(agent):
                     stopped = _supervise(agent, stop, folder, processes)
@@ -131,13 +140,15 @@ def _variables(settings: TrainSettings, processes: int, folder: Path) -> dict[st
     # Waiting threads spin, which is ruinous where there are more of them than cores.
     crowded = {"OMP_WAIT_POLICY": "PASSIVE"} if threads * processes > cores else {}
     quiet = {"TORCH_CPP_LOG_LEVEL": "FATAL"}
-    return {
+    variables = {
         **crowded,
         **quiet,
         **os.environ,
         **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads)),
         "TMPDIR": str(folder),
     }
+    set_pins(variables, settings.portable)
+    return variables
 
 
 def _supervise(
@@ -162,7 +173,7 @@ def _supervise(
         except Stopped as request:
             if stopped is None:
                 stopped, workers = request, _workers_of(agent)
-                _send(workers, signal.Signals[str(request)])
+                _send(workers, getattr(signal.Signals, str(request), signal.SIGTERM))
                 if not workers:  # it still waits for the other nodes
                     break
     return stopped

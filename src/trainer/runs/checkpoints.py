@@ -92,7 +92,7 @@ class Checkpoints:
         found = (re.fullmatch(r"\.?step-(\d{8,})(\.partial|\.replaced)?", name) for name in names)
         return sorted({int(match[1]) for match in found if match})
 
-    def intact(self) -> Iterator[Checkpoint]:
+    def intact(self, *, warn: bool = True) -> Iterator[Checkpoint]:
         """Newest first, with a warning for each damaged one that is passed over."""
         for step in reversed(self.steps()):
             path = files.surviving_copy(self.path(step))
@@ -100,7 +100,8 @@ class Checkpoints:
                 try:
                     yield verify(path)
                 except DamageError as damage:
-                    log.warning("Passing over the damaged checkpoint %s: %s.", path, damage)
+                    if warn:
+                        log.warning("Passing over the damaged checkpoint %s: %s.", path, damage)
 
     def save(
         self, progress: Progress, manifest: Manifest, write: Callable[[Path], None], *, keep: bool

@@ -2,11 +2,13 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.host import files
+from trainer.host.volumes import RUN_CACHE
 from trainer.runs import kept
 from trainer.runs.card import CARD
 from trainer.runs.checkpoints import MARKER, Checkpoint, Checkpoints, verify
@@ -14,6 +16,7 @@ from trainer.runs.journal import Journal, timestamp
 from trainer.runs.lock import RunLock
 from trainer.runs.manifest import DamageError, Manifest, read_json
 from trainer.runs.segments import SegmentModels
+from trainer.runs.shapes import METRICS_SHAPE, misfit
 from trainer.settings.errors import InputError
 from trainer.settings.training import WEIGHT_TYPES
 
@@ -38,18 +41,34 @@ class RunFolder:
     def read_manifest(self) -> Manifest | None:
         """run.json, or a checkpoint's copy if that is damaged. None where there is neither."""
         try:
-            return Manifest.from_json(read_json(self.path / MANIFEST), self.path / MANIFEST)
+            return self._own_manifest()
         except DamageError as damage:
             if (checkpoint := next(self.checkpoints.intact(), None)) is None:
                 return None
             log.warning("%s; using the copy in %s.", damage, checkpoint.path)
             return checkpoint.manifest
 
+    def recorded_settings(self) -> dict[str, Any]:
+        """A quiet look, for what must be settled before torch is loaded. Empty for no run."""
+        with suppress(InputError, OSError):
+            try:
+                return self._own_manifest().settings
+            except DamageError:
+                for checkpoint in self.checkpoints.intact(warn=False):
+                    return checkpoint.manifest.settings
+        return {}
+
+    def _own_manifest(self) -> Manifest:
+        return Manifest.from_json(read_json(self.path / MANIFEST), self.path / MANIFEST)
+
     def write_manifest(self, manifest: Manifest) -> None:
         files.write_json(self.path / MANIFEST, manifest.as_json())
 
     def record_event(self, event: str, step: int, reason: str) -> None:
         self.events.append({"time": timestamp(), "event": event, "step": step, "reason": reason})
+
+    def logged_steps(self) -> Iterator[dict[str, Any]]:
+        return filter(is_step, self.metrics.records())
 
     def best_record(self) -> dict[str, Any]:
         """What best/ holds. The record lies inside it, so a kill cannot set the two apart."""
@@ -62,6 +81,25 @@ class RunFolder:
         paths = (self.path / MANIFEST, self.metrics.path, self.events.path, self.model, self.best)
         taken = [path.name for path in paths if path.exists()]
         return taken + ([self.checkpoints.folder.name] if self.checkpoints.steps() else [])
+
+    def require_no_way_out(self) -> None:
+        """A run folder may come from a stranger, and writing would follow a link out of it."""
+        home = self.path.resolve()
+        for path in self._written_through():
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(home):
+                raise InputError(
+                    f"{path} is a link to {os.readlink(path)}, and a run writes only in --out.",
+                    "Put what it points to in its place, or mount that there.",
+                )
+
+    def _written_through(self) -> Iterator[Path]:
+        """What a run opens for writing, or writes below. Other files it replaces whole."""
+        yield from (self.metrics.path, self.events.path, self.lock.path, self.model, self.best)
+        yield from (*self.path.glob(".*.partial"), *self.path.glob(".*.replaced"))
+        for folder in (self.checkpoints.folder, self.segments.folder, self.path / kept.FOLDER):
+            yield from (folder, *folder.glob("*"))
+        yield self.path / RUN_CACHE
+        yield from (self.path / RUN_CACHE).rglob("*")
 
     def claim(self) -> None:
         """Make and lock the folder, and refuse a volume on which saving would not be safe."""
@@ -117,6 +155,10 @@ class RunFolder:
         self.checkpoints.clear()
         for path in (self.metrics.path, self.events.path, self.path / MANIFEST):
             path.unlink(missing_ok=True)
+
+
+def is_step(line: dict[str, Any]) -> bool:
+    return misfit(line, METRICS_SHAPE) is None
 
 
 def weights_sha256(model: Path, written: list[str]) -> str:

@@ -2,12 +2,14 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from trainer.host import files
+
+_MOST_LINE_BYTES = 1 << 20
 
 
 def timestamp() -> str:
@@ -30,19 +32,32 @@ class Journal:
         if self.path.exists():
             files.sync(self.path)
 
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Without any line that a kill or a full disk tore."""
+        return (record for _, record in self._lines())
+
+    def _lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        if not self.path.is_file():
+            return
+        with self.path.open("rb") as file:
+            while line := file.readline(_MOST_LINE_BYTES):
+                line = line.strip(b"\0")  # a power cut can leave a hole where the last lines were
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(record, dict):
+                    yield line, record
+
     def keep_only(self, is_wanted: Callable[[dict[str, Any]], bool]) -> None:
-        """Drop the other lines, and any line that a kill or a full disk tore."""
+        """Drop the other lines, and the torn ones."""
         if not self.path.exists():
             return
         partial = files.partial_path(self.path)
-        with self.path.open("rb") as lines, partial.open("wb") as kept:
-            for line in lines:
-                try:
-                    record = json.loads(line)
-                except ValueError:
-                    continue
-                if isinstance(record, dict) and is_wanted(record):
-                    kept.write(line.rstrip() + b"\n")
+        with partial.open("wb") as kept:
+            for line, record in self._lines():
+                if is_wanted(record):
+                    kept.write(line.strip() + b"\n")
             kept.flush()
             os.fsync(kept.fileno())
         partial.replace(self.path)

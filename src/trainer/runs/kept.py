@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainer.host import files
 
+FOLDER = "kept"
 # For a folder whose own list of files is lost.
 _USUAL_FILES = re.compile(
     r"((adapter_)?config|generation_config|tokenizer|tokenizer_config|best|checkpoint|state"
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 def set_aside(run: Path, paths: Sequence[Path], why: str) -> None:
     if not paths:
         return
-    numbered = (run / "kept" / str(number) for number in itertools.count(1))
+    numbered = (run / FOLDER / str(number) for number in itertools.count(1))
     refuge = next(folder for folder in numbered if not folder.exists())
     names = [path.relative_to(run) for path in paths]
     for name in names:

@@ -2,14 +2,19 @@
 
 import dataclasses
 import json
+import stat
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trainer.host.files import sha256_json
+from trainer.runs.shapes import MANIFEST_SHAPE, misfit
 from trainer.settings.errors import InputError
 
 FORMAT = 1
 Status = Literal["running", "stopped", "finished", "failed"]
+_MOST_JSON_BYTES = 256 << 20
 
 
 class DamageError(Exception):
@@ -31,6 +36,7 @@ class Manifest:
     # An entry for each --resume PATH that was applied, oldest first.
     origins: list[dict[str, Any]] = field(default_factory=list)
     result: dict[str, Any] | None = None
+    recipe_checks: dict[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -38,18 +44,26 @@ class Manifest:
     @classmethod
     def from_json(cls, content: dict[str, Any], source: Path) -> "Manifest":
         require_known_format(content, FORMAT, source)
-        try:
-            manifest = cls(**{each.name: content[each.name] for each in dataclasses.fields(cls)})
-        except KeyError as error:
-            raise DamageError(f"{source.name} lacks {error}") from None
-        parts = (manifest.settings, manifest.inputs, manifest.environment)
-        if not all(isinstance(part, dict) for part in parts):
-            raise DamageError(f"{source.name} is not a run's manifest")
-        return manifest
+        if problem := misfit(content, MANIFEST_SHAPE):
+            raise DamageError(f"{source.name} {problem}")
+        if content["status"] == "finished" and content["result"] is None:
+            raise DamageError(f"{source.name} lacks result")
+        names = content.keys() & {each.name for each in dataclasses.fields(cls)}
+        return cls(**{name: content[name] for name in names})
+
+
+def recipe_checks(recipe: Mapping[str, Any]) -> dict[str, str]:
+    """So that a replay can name a setting that was edited. They prove nothing: the replay does."""
+    # A tool that rewrites the file may turn 1.0 into 1.
+    plain = {name: float(each) if type(each) is int else each for name, each in recipe.items()}
+    return {name: sha256_json([name, each])[:8] for name, each in plain.items()}
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _MOST_JSON_BYTES:
+            raise DamageError(f"{path.name} is not a file of up to {_MOST_JSON_BYTES >> 20} MiB")
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise DamageError(f"{path.name} is missing") from None

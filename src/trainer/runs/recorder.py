@@ -15,7 +15,7 @@ from trainer.host.memory import peak_memory
 from trainer.runs import kept
 from trainer.runs.card import CARD, model_card
 from trainer.runs.checkpoints import Progress
-from trainer.runs.folder import BEST_RECORD, RunFolder, weights_sha256
+from trainer.runs.folder import BEST_RECORD, RunFolder, is_step, weights_sha256
 from trainer.runs.manifest import Manifest
 from trainer.runs.restart import Start
 from trainer.settings.declare import Declaration
@@ -44,10 +44,10 @@ class Recorder:
         if fresh.origins:
             fresh.inputs["resume"] = fresh.origins[-1]["sha256"]
 
-    def begin(self, arithmetic: dict[str, Any], save_state: Write) -> Progress:
+    def begin(self, arithmetic: dict[str, Any], steps: int, save_state: Write) -> Progress:
         """Bring the folder to the starting step: what came after it will be done again."""
         folder, start = self._folder, self._start
-        progress = self._starting_progress()
+        progress = self._starting_progress(steps)
         changes = self._note_arithmetic(arithmetic)
         folder.remove_model(start.manifest)
         if start.origin:
@@ -61,7 +61,7 @@ class Recorder:
         self._write_manifest()
         folder.checkpoints.make_newest(progress.step)
         last_logged = progress.step if progress.is_reported else progress.step - 1
-        folder.metrics.keep_only(lambda line: line.get("step", 0) <= last_logged)
+        folder.metrics.keep_only(lambda line: is_step(line) and line["step"] <= last_logged)
         folder.events.keep_only(lambda _: True)
         folder.record_event("resume" if start.manifest else "start", progress.step, self._reason())
         if changes:
@@ -127,7 +127,8 @@ class Recorder:
         self._write_checkpoint(progress, save_state, keep=keep)
         self.manifest.checkpoint_step = progress.step
         self._write_manifest()
-        self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
+        if not progress.bad_steps:  # or the last good one could go
+            self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
         self._saved = dataclasses.replace(progress)
 
     def finish(
@@ -179,18 +180,18 @@ class Recorder:
             self._write_manifest()
             self._folder.record_event("failure", self.manifest.step, reason)
 
-    def _starting_progress(self) -> Progress:
+    def _starting_progress(self, steps: int) -> Progress:
         start = self._start
         if start.checkpoint is None or start.step == 0:
             return Progress()
         progress = dataclasses.replace(start.checkpoint.progress)
         if start.origin:
             progress.bad_steps = 0
-            progress.initial_val_loss = progress.initial_probe_loss = (
-                None  # they may be of other data
-            )
+            # They may be of other data.
+            progress.initial_val_loss = progress.initial_probe_loss = None
+            progress.val_loss = progress.probe_loss = None
             # With no step left to take, the result still needs a loss on the data given now.
-            progress.is_reported &= progress.step != self.manifest.settings["max_steps"]
+            progress.is_reported &= progress.step != steps
         return progress
 
     def _note_arithmetic(self, arithmetic: dict[str, Any]) -> str:

@@ -214,8 +214,11 @@ class Restart:
 
 
 def _changes(run: Manifest | None, settings: TrainSettings, inputs: Mapping[str, Any]) -> list[str]:
-    before = run.inputs if run else inputs
-    return _changed_settings(run, settings) + [
+    return _changed_settings(run, settings) + changed_inputs(run.inputs if run else inputs, inputs)
+
+
+def changed_inputs(before: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[str]:
+    return [
         f"{name}: {_INPUT_NAMES.get(name, 'the ' + name)} has other content "
         f"({str(before.get(name))[:12]} there, {str(now)[:12]} now)"
         for name, now in inputs.items()

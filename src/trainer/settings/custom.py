@@ -21,6 +21,9 @@ def _factory(text: str) -> str:
     return f"{v.PATH.parse(place)}:{name}"
 
 
+FACTORY = v.Parser("FILE:NAME", _factory)
+
+
 def _arguments(text: str) -> dict[str, Any]:
     if re.match(r"\s*\w+\s*=", text):
         text = "{" + re.sub(r"(?:^|[,\s]+)\s*(\w+)\s*=", r", \1: ", text.strip())[1:] + "}"
@@ -49,7 +52,7 @@ class FactorySettings(Settings):
 
     model_factory: str | None = setting(
         None,
-        v.Parser("FILE:NAME", _factory),
+        FACTORY,
         Kind.INPUT,
         "Builds an nn.Module from ids to logits: path/to/file.py:callable or module:callable.",
     )

@@ -38,6 +38,10 @@ class LastingError(TrainerError):
     """A failure that a restart would only meet again."""
 
 
+class MismatchError(LastingError):
+    """A replay is not the run that it replays."""
+
+
 class InputError(TrainerError):
     """Bad settings or input: a retry would fail in the same way."""
 

@@ -1,6 +1,7 @@
 """Resolve a command's settings: default, hardware profile, preset, config, environment, flag."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from trainer.settings import files
-from trainer.settings.declare import Declaration, Derived, Settings, flag, variable
+from trainer.settings.declare import Declaration, Derived, Kind, Settings, flag, variable
 from trainer.settings.errors import InputError, suggest
 from trainer.settings.files import Entry
 
@@ -21,7 +22,7 @@ RESERVED_VARIABLES = (
     "TRAINER_COMMIT",
     "TRAINER_TERMINATION_LOG",
 )
-_USER_LAYERS = ("config", "catalogue", "environment", "flag")
+_USER_LAYERS = ("config", "catalogue", "environment", "flag", "record")
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,35 @@ def resolve(
     for layer, entries in layers.items():
         for name, entry in entries.items():
             values[name], sources[name] = _parse(entry, declared[name]), layer
+    texts = {name: entry.text for entries in layers.values() for name, entry in entries.items()}
+    return Resolved(command, _completed(schema, values), sources, texts)
+
+
+def resolve_recorded(command: str, schema: type[S_co], record: Mapping[str, Any]) -> Resolved[S_co]:
+    """From a manifest's values and no other layer. They are checked as a user's would be."""
+    declared = schema.declarations()
+    values = {name: declaration.default for name, declaration in declared.items()}
+    sources = dict.fromkeys(declared, "default")
+    for name in declared.keys() & record.keys():
+        declaration, value = declared[name], record[name]
+        if value is not None:
+            text = value if isinstance(value, str) else json.dumps(value)
+            values[name] = _parse(Entry(name, text, f"{name} in run.json"), declaration)
+            # Some inputs count only if they are named.
+            is_default = declaration.kind is Kind.INPUT and value == declaration.default
+            sources[name] = "default" if is_default else "record"
+        elif declaration.parser.takes_auto:
+            values[name] = None
+    return Resolved(command, _completed(schema, values), sources)
+
+
+def _completed(schema: type[S_co], values: dict[str, Any]) -> S_co:
     for name, value in values.items():
         if isinstance(value, Derived):
             values[name] = value.compute(values)
     settings = schema(**values)
     settings.check()
-    texts = {name: entry.text for entries in layers.values() for name, entry in entries.items()}
-    return Resolved(command, settings, sources, texts)
+    return settings
 
 
 def unknown_variables(known_names: Collection[str]) -> list[str]:

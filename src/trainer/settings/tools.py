@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trainer.settings import values as v
-from trainer.settings.custom import FactorySettings
-from trainer.settings.declare import Kind, setting
+from trainer.settings.custom import FACTORY, FactorySettings
+from trainer.settings.declare import Kind, Settings, setting
 from trainer.settings.errors import InputError
 from trainer.settings.lora import WeightsSettings
 from trainer.settings.records import HubSettings, RecordSettings
@@ -64,6 +65,54 @@ class ExportSettings(SavedModelSettings):
             raise InputError(f"{asked} goes with --format gguf.")
         if self.format == "hf" and Path(self.out) == Path():
             raise InputError("--format hf needs a folder of its own.", "Give --out FOLDER.")
+
+
+def _moved(what: str) -> Any:
+    return setting(None, v.PATH, Kind.FREE, f"{what}, if not where run.json says.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MovedInputs(Settings):
+    GROUP = "Where the inputs are now"
+
+    data: str | None = _moved("The data")
+    val_data: str | None = _moved("The validation data")
+    model: str | None = _moved("The base model")
+    tokenizer: str | None = _moved("The tokenizer")
+    chat_template: str | None = _moved("The chat template")
+    init_weights: str | None = _moved("The first weights of your own model")
+    checkpoint: str | None = _moved("What the run began from with --resume PATH")
+    model_factory: str | None = setting(
+        None, FACTORY, Kind.FREE, "The code of your own model, which runs only if it is named."
+    )
+    trust_remote_code: bool = setting(
+        False, v.SWITCH, Kind.FREE, "Run Python code that comes with the model."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReproduceSettings(MemorySettings, MovedInputs):
+    GROUP = "Settings"
+
+    out: str | None = setting(
+        None, v.PATH, Kind.FREE, "Keep the replay here; one that was stopped then goes on."
+    )
+    steps: int | None = setting(
+        None, v.integer(), Kind.FREE, "Check only the first N logged steps, and not the weights."
+    )
+    tolerance: float | None = setting(
+        None,
+        v.TOLERANCE,
+        Kind.FREE,
+        "For other hardware: compare only losses, which may be this far apart; 0.01 with no value.",
+    )
+    device: str = setting(
+        "auto", v.choice("auto", "cuda", "cpu"), Kind.FREE, "auto is the one that the run had."
+    )
+    log_format: str = setting(
+        "auto", v.choice("auto", "plain", "json"), Kind.FREE, "Of the replay, on standard error."
+    )
+    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -218,6 +218,9 @@ class ComputeSettings(MemorySettings):
     deterministic: bool = setting(
         True, v.SWITCH, Kind.ARITHMETIC, "Use only kernels that repeat to the bit, on a GPU too."
     )
+    portable: bool = setting(
+        False, v.SWITCH, Kind.ARITHMETIC, "The same bytes on any x86-64 CPU with AVX2; slower."
+    )
     gradient_checkpointing: bool = setting(
         False, v.SWITCH, Kind.ARITHMETIC, "Recompute every layer: less memory, more time."
     )

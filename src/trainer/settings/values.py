@@ -27,6 +27,8 @@ class Parser:
     placeholder: str
     parse: Callable[[str], object]
     nests: str = ""  # what else a file may give it: a "list", with commas, or a "map", as YAML
+    takes_auto: bool = False
+    bare: str | None = None  # what its flag means with no value, if that is allowed
 
 
 def integer(low: int = 1, high: int = _LARGEST_INTEGER) -> Parser:
@@ -70,7 +72,11 @@ def choice(*options: str) -> Parser:
 
 def or_auto(parser: Parser) -> Parser:
     """Also takes `auto`, which becomes None: the program chooses."""
-    return Parser(parser.placeholder, lambda text: None if text == "auto" else parser.parse(text))
+    return Parser(
+        parser.placeholder,
+        lambda text: None if text == "auto" else parser.parse(text),
+        takes_auto=True,
+    )
 
 
 def text(placeholder: str) -> Parser:
@@ -174,7 +180,8 @@ ADAPTER_NAME = Parser("NAME", _adapter_name)
 FIELD = Parser("FIELD", _field)
 SWITCH = Parser("", _switch)
 PATH = Parser("PATH", _path)
-SWITCH_OR_PATH = Parser("[PATH]", _switch_or_path)
+SWITCH_OR_PATH = Parser("[PATH]", _switch_or_path, bare="true")
+TOLERANCE = Parser("[X]", number().parse, bare="0.01")
 DURATION = Parser("TIME", _duration)
 DELAY = Parser("TIME", lambda text: _duration(text, may_be_zero=True))
 ENCODING = Parser("NAME", _encoding)

@@ -1,0 +1,38 @@
+"""--portable: the same instructions on every x86-64 processor that has AVX2.
+
+torch and MKL read these variables once, so a process cannot change sides after it has loaded them.
+"""
+
+import os
+import sys
+from collections.abc import MutableMapping
+
+from trainer.host.environment import cpu_fact
+from trainer.settings.errors import InputError
+
+# MKL honours its faster branches only on Intel's processors, and ignores them elsewhere.
+_PINS = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE"}
+
+
+def is_pinned() -> bool:
+    return _PINS.items() <= os.environ.items()
+
+
+def pin_this_process(portable: bool) -> bool:
+    """False where it is too late for that."""
+    if portable and not {"avx2", "fma"} <= set(cpu_fact("flags").split()):
+        raise InputError(
+            "--portable needs an x86-64 processor with AVX2 and FMA, and this is none.",
+            "Pass --no-portable, which changes rounding.",
+        )
+    if "torch" not in sys.modules:
+        set_pins(os.environ, portable)
+    return is_pinned() == portable
+
+
+def set_pins(variables: MutableMapping[str, str], portable: bool) -> None:
+    if portable:
+        variables.update(_PINS)
+    elif _PINS.items() <= variables.items():
+        for name in _PINS:
+            del variables[name]

@@ -1,0 +1,57 @@
+"""`trainer diff`: what differs between two runs, and the first step at which it shows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trainer.runs.comparison import Differences, compare_metrics, differences, environment_of
+from trainer.runs.record import Record
+from trainer.settings.declare import Declaration
+
+
+def diff(a: Record, b: Record, declared: Mapping[str, Declaration]) -> dict[str, Any]:
+    first, second = a.manifest, b.manifest
+    metrics = compare_metrics(a.metrics(), b.metrics())
+    step = metrics.first_differing_step
+    settings = differences(first.settings, second.settings)
+    if first.pipeline != second.pipeline:  # each has settings that the other lacks
+        shared = first.settings.keys() & second.settings.keys()
+        settings = {name: each for name, each in settings.items() if name in shared}
+    inputs = differences(first.inputs, second.inputs)
+    inputs.pop("stream", None)  # the hash of the data covers it
+    environment = differences(environment_of(first, step), environment_of(second, step))
+    weights = a.weights_sha256, b.weights_sha256
+    return {
+        "a": _described(a),
+        "b": _described(b),
+        "settings": {
+            name: pair | {"kind": declared[name].kind.value if name in declared else None}
+            for name, pair in _paired(settings).items()
+        },
+        "inputs": _paired(inputs),
+        "environment": _paired(
+            {name: pair for name, pair in environment.items() if settings.get(name) != pair}
+        ),
+        "steps_compared": metrics.steps,
+        "last_equal_step": metrics.last_equal_step,
+        "first_differing_step": step,
+        "metrics": _paired(metrics.differences or {}),
+        "same_weights": None if None in weights else weights[0] == weights[1],
+    }
+
+
+def _described(run: Record) -> dict[str, Any]:
+    manifest = run.manifest
+    return {
+        "path": str(run.folder.path),
+        "pipeline": manifest.pipeline,
+        "status": manifest.status,
+        "step": manifest.step,
+        "weights_sha256": run.weights_sha256,
+        "val_loss": manifest.result and manifest.result["val_loss"],
+        "recipe_changed_at": [each["step"] for each in manifest.origins],
+        "arithmetic_changed_at": [each["from_step"] for each in manifest.arithmetic[1:]],
+    }
+
+
+def _paired(found: Differences) -> dict[str, dict[str, Any]]:
+    return {name: {"a": a, "b": b} for name, (a, b) in found.items()}

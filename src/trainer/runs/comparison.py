@@ -1,0 +1,79 @@
+"""Where two runs part, and what was different about them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.runs.manifest import Manifest
+
+# What a step decides. Validation losses also depend on settings that are free to change.
+_OF_A_STEP = ("tokens", "learning_rate", "loss", "grad_norm")
+
+Line = Mapping[str, Any]
+Differences = dict[str, tuple[Any, Any]]
+
+
+@dataclass
+class Comparison:
+    steps: int = 0  # that both logged, up to the one at which they part
+    last_equal_step: int | None = None
+    first_differing_step: int | None = None
+    differences: Differences | None = None  # at that step
+    largest_gap: float = 0.0  # between the losses
+
+
+def compare_metrics(
+    first: Iterable[Line], second: Iterable[Line], tolerance: float | None = None
+) -> Comparison:
+    """Both are in the order of their steps. With a tolerance, only the losses count."""
+    found, others = Comparison(), iter(second)
+    other: Line | None = {"step": 0}
+    for line in first:
+        while other and other["step"] < line["step"]:
+            other = next(others, None)
+        if other is None:
+            break
+        if other["step"] != line["step"]:
+            continue
+        found.steps += 1
+        if None not in (losses := (line["loss"], other["loss"])):
+            found.largest_gap = max(found.largest_gap, abs(losses[0] - losses[1]))
+        differing = {
+            name: (line[name], other[name])
+            for name in (_OF_A_STEP if tolerance is None else ["loss"])
+            if not is_close(line[name], other[name], tolerance or 0)
+        }
+        if differing:
+            found.first_differing_step, found.differences = line["step"], differing
+            break
+        found.last_equal_step = line["step"]
+    return found
+
+
+def is_close(first: float | None, second: float | None, tolerance: float) -> bool:
+    if first is None or second is None:
+        return first is second
+    return abs(first - second) <= tolerance
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> Differences:
+    return {
+        name: (first.get(name), second.get(name))
+        for name in {**first, **second}
+        if first.get(name) != second.get(name)
+    }
+
+
+def arithmetic_of(run: Manifest, step: int) -> dict[str, Any]:
+    """How that step was computed."""
+    earlier = [each for each in run.arithmetic if each["from_step"] < step] or run.arithmetic[:1]
+    return {
+        key: value for each in earlier[-1:] for key, value in each.items() if key != "from_step"
+    }
+
+
+def environment_of(run: Manifest, step: int | None = None) -> dict[str, Any]:
+    """Flat. That of the last process, but for what is known of the one that took `step`."""
+    flat = {**run.environment, **run.environment["packages"]}
+    del flat["packages"]
+    return flat | (arithmetic_of(run, step) if step else {})

@@ -1,0 +1,40 @@
+"""A run as evidence: its manifest and its metrics, read from wherever they were put."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.runs.folder import MANIFEST, RunFolder
+from trainer.runs.manifest import DamageError, Manifest, read_json
+from trainer.settings.errors import InputError
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: RunFolder
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, name: str) -> "Record":
+        """A run folder, or a run.json under any name with its metrics.jsonl beside it."""
+        path = Path(name)
+        if not path.exists():
+            raise InputError(f"{path} does not exist.", "Give a run folder, or its run.json.")
+        folder = RunFolder(path if path.is_dir() else path.parent)
+        file = path / MANIFEST if path.is_dir() else path
+        try:
+            manifest = folder.read_manifest() if path.is_dir() else None
+            return cls(folder, manifest or Manifest.from_json(read_json(file), file))
+        except DamageError as damage:
+            raise InputError(
+                f"{path} is not a run: {damage}.", "Give a run folder, or its run.json."
+            ) from None
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        return self.folder.logged_steps()
+
+    @property
+    def weights_sha256(self) -> str | None:
+        result = self.manifest.result if self.manifest.status == "finished" else None
+        return result["weights_sha256"] if result else None
