@@ -1,42 +1,21 @@
 """Names on the hub: the real one where it is reachable, and a local stand-in for its refusals."""
 
-import http.server
 import os
 import re
 import shutil
 import subprocess
-import threading
 
 import numpy as np
 import pytest
 from helpers import command, lines, manifest, turns
+from hub_stand_in import serving
 from transformers import AutoTokenizer
-
-
-class Refusing(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.asked.append(self.path)
-        status, code = (401, "GatedRepo") if "gated" in self.path else (404, "RepoNotFound")
-        if "outage" in self.path:
-            status, code = 503, "Unavailable"
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub():
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Refusing) as server:
-        server.url, server.asked = f"http://127.0.0.1:{server.server_port}", []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with serving() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -45,6 +24,7 @@ def hub():
         ("a/gated", "0", 2, "is gated"),
         ("a/b", "0", 2, "no such name"),
         ("a/b", "1", 1, "unreachable"),
+        ("a/silent", "0", 1, "unreachable"),
     ],
 )
 @pytest.mark.parametrize("start", ["prepare {} --tokenizer", "sft --data {} --model"])
@@ -52,7 +32,9 @@ def test_a_name_that_cannot_be_had_says_why(start, hub, text, out, name, offline
     ran = subprocess.run(
         command(*(word.format(text) for word in start.split()), name, "--out", out),
         env=os.environ
-        | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": offline, "HF_HOME": str(out) + "-hf"},
+        | {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": offline, "HF_HOME": str(out) + "-hf"}
+        | {"HF_HUB_DOWNLOAD_TIMEOUT": "2"},
+        timeout=120,
         capture_output=True,
         text=True,
     )

@@ -90,7 +90,9 @@ class Session:
         )
         begun = []
         learner.state.on_leader(
-            lambda: begun.append(recorder.begin(computing, self.task.steps, learner.state.save_checkpoint))
+            lambda: begun.append(
+                recorder.begin(computing, self.task.steps, learner.state.save_checkpoint)
+            )
         )
         self.team.when_cut_short = lambda ending: recorder.cut_short(
             ending.message.partition("\n")[0], is_failure=ending.kind != "stopped"

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 
+from trainer.host.files import UNSUPPORTED
 from trainer.settings.errors import InputError, LostPeerError, TrainerError, first_line
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,6 +38,12 @@ def explain_fault(error: BaseException) -> TrainerError | None:
         return InputError(
             f"This model uses {text.split(maxsplit=1)[0]}, which has no deterministic kernel here.",
             "Pass --no-deterministic. A run will then not repeat to the bit.",
+        )
+    if isinstance(error, OSError) and error.filename2 and error.errno in UNSUPPORTED:
+        return InputError(
+            f"The volume of {os.path.dirname(error.filename2)} cannot rename files and folders "
+            f"({error.strerror}), so a write could be left half done.",
+            "Use a disk or NFS volume, and copy the result to object storage after.",
         )
     if isinstance(error, PermissionError):
         return InputError(

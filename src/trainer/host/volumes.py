@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from trainer.host.faults import explain_fault
 from trainer.settings.errors import InputError
 from trainer.settings.training import image_name
 
@@ -127,7 +128,9 @@ def _undone_on_bad_input(cache: Path) -> Iterator[None]:
     prepared_before = set(cache.glob(f"{PREPARED}/*"))
     try:
         yield
-    except InputError:
+    except Exception as error:
+        if not isinstance(explain_fault(error), InputError):
+            raise
         added = set(cache.glob(f"{PREPARED}/*")) - prepared_before if existing == cache else {cache}
         for folder in added:
             shutil.rmtree(folder, ignore_errors=True)

@@ -106,19 +106,10 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self.lock.acquire()
         probe = self.path / ".probe"
-        try:
-            files.recover_folder(probe)
-            with files.writing_folder(probe) as folder:
-                files.write_json(folder / "probe.json", {})
-            files.remove_folder(probe)
-        except OSError as error:
-            if error.errno not in files.UNSUPPORTED:
-                raise
-            raise InputError(
-                f"The volume of {self.path} cannot rename files and folders ({error.strerror}), "
-                "so a save could be left half done.",
-                "Put --out on a disk or NFS volume, and copy the result to object storage after.",
-            ) from None
+        files.recover_folder(probe)
+        with files.writing_folder(probe) as folder:
+            files.write_json(folder / "probe.json", {})
+        files.remove_folder(probe)
         for folder in (self.model, self.best):
             files.recover_folder(folder)
 

@@ -22,6 +22,7 @@ class RunLock:
         """Take the lock. Where its file exists already, this changes nothing on disk."""
         if self.is_held:
             return
+        is_new = not self.path.exists()
         # NFS grants an exclusive lock only on a file that is open for writing.
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -33,6 +34,8 @@ class RunLock:
                     f"Another run is live in {self.path.parent}.",
                     "Wait for it, stop it, or choose another --out.",
                 ) from None
+            if is_new:
+                self.path.unlink()
             raise InputError(
                 f"The volume of {self.path.parent} has no file locks ({error.strerror}), "
                 "so two runs could overwrite each other there.",

@@ -1,0 +1,90 @@
+"""SIGKILL and SIGTERM at seeded moments: a run gets one in each phase, and then finishes."""
+
+import json
+import signal
+import time
+
+import pytest
+from helpers import logged_steps, manifest
+from rig import RECIPES, all_bytes
+
+pytestmark = pytest.mark.chaos
+# With the most entries into the phase that may pass first. None is by the clock, which also lands
+# within the libraries' own code.
+PHASES = {
+    "preparing": 1,
+    "start-up": None,
+    "steps": 6,
+    "evaluation": 2,
+    "saving": 3,
+    "pruning": 2,
+    "training": None,
+    "final write": 1,
+    "export": 1,
+}
+RUNS = [
+    pytest.param(
+        name, place, n, marks=[pytest.mark.slice] * ((name, place, n) == ("lora", "image", 0))
+    )
+    for n in range(3)
+    for name in RECIPES
+    for place in ("image", "process")
+]
+
+
+def launched_until(rig, phase, straight, chance):
+    if entries := PHASES[phase]:
+        launch = rig.start(
+            [phase, chance.randint(1, entries), chance.randint(1, straight.events[phase])]
+        )
+        launch.wait_until("held")
+        return launch
+    events = (rig.out / "events.jsonl").stat().st_size if phase == "training" else 0
+    launch = rig.start()
+    launch.wait_until("started")
+    while events and (rig.out / "events.jsonl").stat().st_size == events:
+        assert launch.process.poll() is None, launch.end()
+        time.sleep(0.002)
+    # The straight run was slowed by measuring, and the later phases need steps left.
+    time.sleep(chance.random() * straight.seconds[phase] * (0.1 if events else 0.9))
+    return launch
+
+
+@pytest.mark.parametrize(("pipeline", "place", "number"), RUNS)
+def test_signals_in_every_phase_lose_nothing(rig, straight, chance, record_property, number):
+    saved = 0
+    for phase in PHASES:
+        sent = chance.choice([signal.SIGKILL, signal.SIGTERM])
+        launch = launched_until(rig, phase, straight, chance)
+        if launch.process.poll() is not None:  # the last signal came too late to stop the run
+            assert manifest(rig.out)["status"] == "finished", launch.end()
+            launch.end(0)
+            break
+        began = time.monotonic()
+        launch.send(sent)
+        if sent == signal.SIGTERM:
+            time.sleep(0.1)
+            launch.release()
+        statuses = [137] if sent == signal.SIGKILL else [75]
+        if phase == "training" or (sent == signal.SIGTERM and phase in ("final write", "export")):
+            statuses.append(0)
+        if (phase, rig.place, sent) == ("start-up", "process", signal.SIGTERM):
+            statuses.append(143)  # only the image can hold a signal until Python has started
+        launch.end(*statuses)
+        moment = {"phase": phase, "signal": sent.name, "pipeline": rig.pipeline, "place": rig.place}
+        record_property("moment", moment | {"seconds": time.monotonic() - began})
+
+        assert rig.saved_step() >= (
+            logged_steps(rig.out) if launch.status == 75 and phase != "start-up" else 0
+        )
+        assert saved <= (saved := rig.saved_step())
+        if launch.status == 0:
+            assert all_bytes(rig.out) == all_bytes(straight.out)
+
+    rig.run()
+    assert all_bytes(rig.out) == all_bytes(straight.out)
+    assert not [path for path in rig.out.glob("**/.*.partial") if ".cache" not in path.parts]
+    if number == 0:
+        said = rig.run(words=["reproduce", "{out}", "--json"])
+        assert json.loads(said.splitlines()[-1])["weights_sha256"]["replayed"]
+        record_property("fault", "a run that got those signals is reproduced")
