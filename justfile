@@ -47,6 +47,10 @@ cluster-test *args:
 chaos *args:
     pytest --numprocesses 2 tests/chaos -m chaos "$@"
 
+# Check --portable on emulated Intel and AMD processors; needs qemu-user.
+portable-check *args:
+    pytest --numprocesses 2 -m emulated "$@"
+
 # Test on a GPU and measure it beside nanoGPT; --device cpu is a small rehearsal.
 gpu-check *args:
     python benchmarks/gpu_check.py "$@"

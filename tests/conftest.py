@@ -83,7 +83,7 @@ def trainer(capsys):
     def call(*args, status=0, stop=None):
         capsys.readouterr()
         result = Result(run(list(map(str, args)), stop or StopRequest()), *capsys.readouterr())
-        assert result.status == status, result.err
+        assert result.status in (status if isinstance(status, tuple) else [status]), result.err
         return result
 
     return call

@@ -7,6 +7,7 @@ import subprocess
 import uuid
 
 import pytest
+import yaml
 from helpers import (
     CONTINUAL,
     IMAGES,
@@ -17,7 +18,6 @@ from helpers import (
     flags,
     logged_steps,
     manifest,
-    outcome,
     public,
     stand_in_driver,
     wait_for,
@@ -135,19 +135,25 @@ def test_the_demo_needs_no_mounts_and_follows_the_containers_limits(engine):
         assert expected in output
 
 
-def test_a_stopped_and_a_killed_container_end_with_the_same_bytes(engine, data, out, tmp_path):
-    args = ["gpt", *flags(**TINY | {"max_steps": 600, "dropout": 0.1, "eval_interval": 100})]
-    common = [*engine.locked_down, "-v", f"{data}:/data:ro"]
-    engine.run([*common, *volume(tmp_path / "straight")], *args)
-    options = [*common, *volume(out)]
-    for action, step, status in (("stop", 10, 75), ("kill", 250, 137)):
-        process = engine.start(options, *args)
-        wait_for(lambda step=step: logged_steps(out) >= step, process)
-        engine(action, engine.container)
-        process.communicate()
-        assert process.returncode == status
-    engine.run(options, *args)
-    assert outcome(out) == outcome(tmp_path / "straight")
+def test_the_example_workflow_passes_and_fails_on_changed_data(engine, text, out, tmp_path):
+    (tmp_path / "data").mkdir()
+    data = text.rename(tmp_path / "data/text.txt")
+    options = ["-v", f"{data.parent}:/data:ro", *volume(out)]
+    engine.run(options, "gpt", "--portable", *flags(**TINY | {"threads": 2, "max_steps": 30}))
+    (tmp_path / "reference").mkdir()
+    for name in ("run.json", "metrics.jsonl"):
+        shutil.copy(out / name, tmp_path / "reference")
+    workflow = yaml.safe_load((ROOT / "configs/examples/reproduce.yml").read_text())
+    script = workflow["jobs"]["reproduce"]["steps"][-1]["run"]
+    script = script.replace("docker run", f"{engine.name} run --network=none --cpus=1")
+
+    def gate():
+        how = {"cwd": tmp_path, "env": os.environ | {"IMAGE": IMAGE}, "text": True}
+        return subprocess.run(["bash", "-e", "-c", script], capture_output=True, **how)
+
+    assert "to step 20" in (ran := gate()).stdout, ran.stderr
+    data.write_text("a" + data.read_text())
+    assert ((ran := gate()).returncode, "other content" in ran.stderr) == (1, True)
 
 
 # Another program in the container, which takes all but a little of what is left.
@@ -221,12 +227,6 @@ def test_two_users_can_share_a_cache(engine, text, tmp_path):
     for user, tokenizer in ((12345, "char"), (12346, "bytes")):
         engine.run([*mounts, "--user", user], "gpt", *flags(**TINY, tokenizer=tokenizer))
     assert len(list(tmp_path.glob("cache/**/train.bin"))) == 2
-
-
-def test_a_full_disk_is_a_plain_failure(engine):
-    options = ["--tmpfs", "/output:size=3m,mode=1777"]
-    output = engine.run(options, "gpt", "--preset", "demo", "--max-steps", 2, status=1)
-    assert "disk is full" in output
 
 
 def test_it_is_labelled_small_and_not_root(each_image):

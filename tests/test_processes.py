@@ -70,6 +70,14 @@ def start(data, out):
         process.communicate()
 
 
+@pytest.mark.cluster
+def test_a_run_that_went_from_one_process_to_two_is_reproduced(gpt, trainer, after_step, text, out):
+    recipe = {"data": text, "tokenizer": "bytes", "dropout": 0.1}
+    gpt(**recipe, stop=after_step(5), status=75)
+    gpt(**recipe, processes=2)
+    assert trainer("reproduce", out, "--json").json["steps_compared"] == 12
+
+
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @pytest.mark.parametrize("pipeline", ["gpt", "sft", "lora"])
 def test_two_processes_match_one(pipeline, parallel, gpt, tune, out, tmp_path):

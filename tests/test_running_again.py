@@ -1,6 +1,5 @@
 import errno
 import fcntl
-import json
 import os
 import random
 import shutil
@@ -173,11 +172,6 @@ def test_a_torn_manifest_or_log_is_mended(gpt, stopped, out, name):
     assert [event["event"] for event in lines(out / "events.jsonl")][-2:] == ["resume", "finish"]
 
 
-def test_a_newer_format_is_refused(gpt, stopped, out):
-    (out / "run.json").write_text(json.dumps(manifest(out) | {"format": 99}))
-    assert "format 99" in gpt(status=2).err
-
-
 def test_overwrite_deletes_only_what_a_run_wrote(gpt, out, tmp_path):
     gpt(max_steps=20)
     mine = ["notes.txt", "checkpoints/notes.md", "model/mine.gguf", "best/card.md"]
@@ -289,7 +283,10 @@ def test_a_full_disk_fails_and_spares_saved_work(gpt, stopped, out, monkeypatch)
     [(fcntl, "flock", "no file locks"), (os, "rename", "cannot rename")],
 )
 def test_an_unsafe_volume_is_refused_before_step_1(gpt, out, monkeypatch, module, call, message):
-    monkeypatch.setattr(module, call, failing(errno.ENOSYS))
+    def lacking(first, second):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), first, None, second)
+
+    monkeypatch.setattr(module, call, lacking)
     assert message in gpt(status=2).err
     assert not (out / "metrics.jsonl").exists()
 

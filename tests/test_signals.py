@@ -2,7 +2,6 @@
 
 import os
 import pty
-import random
 import re
 import select
 import signal
@@ -14,10 +13,8 @@ import pytest
 from helpers import (
     CONTINUAL,
     TINY,
-    TUNE,
     checkpoint_steps,
     command,
-    contents,
     flags,
     lines,
     logged_steps,
@@ -26,7 +23,6 @@ from helpers import (
     spawn,
     wait_for,
 )
-from tiny_models import save_chat_model
 
 
 @pytest.fixture
@@ -62,74 +58,21 @@ def kill_during_a_save(process, out):
         process.send_signal(signal.SIGCONT)
 
 
-def test_stopped_killed_and_rerun_it_ends_as_if_left_alone(start, out, tmp_path):
-    settings = {"dropout": 0.1, "max_steps": 200, "n_embd": 64, "threads": 2, "eval_interval": 25}
+def test_stopped_killed_and_rerun_it_ends_as_if_left_alone(start, gpt, out, tmp_path):
+    settings = {"dropout": 0.1, "max_steps": 120, "n_embd": 64, "eval_interval": 25}
     settings |= {"save_interval": 10, "keep_checkpoints": 0}
-    assert start(out=tmp_path / "straight", **settings).wait() == 0
+    gpt(out=tmp_path / "straight", **settings)
 
     process = start(**settings)
     wait_for(lambda: logged_steps(out) >= 15, process)
     stop(process)
     assert lines(out / "events.jsonl")[-1]["reason"] == "SIGTERM"
     process = start(**settings)
-    wait_for(lambda: logged_steps(out) >= 55, process)
-    process.kill()
-    process.wait()
-    process = start(**settings)
-    wait_for(lambda: logged_steps(out) >= 90, process)
+    wait_for(lambda: logged_steps(out) >= 45, process)
     kill_during_a_save(process, out)
-    process = start(**settings)
-    wait_for(lambda: logged_steps(out) >= 135, process)
-    stop(process, signal.SIGINT)
 
-    assert start(**settings).wait() == 0
+    gpt(**settings)
     assert outcome(out) == outcome(tmp_path / "straight")
-
-
-@pytest.mark.parametrize("pipeline", ["sft", "instruct", "lora"])
-def test_a_tuning_run_that_is_stopped_and_killed_ends_as_if_left_alone(
-    tune, records, out, tmp_path, pipeline
-):
-    model = save_chat_model(tmp_path / "with-dropout", "gpt2")
-    settings = {"model": model, "data": records, "epochs": 15, "keep_checkpoints": 0}
-    if pipeline == "lora":
-        settings |= {"weights": "streamed", "lora_dropout": 0.1}
-    tune(pipeline=pipeline, out=tmp_path / "straight", **settings)
-    args = (pipeline, *flags(**TUNE | settings, out=out))
-    with spawn(*args) as process:
-        wait_for(lambda: logged_steps(out) >= 8, process)
-        stop(process)
-    with spawn(*args) as process:
-        wait_for(lambda: logged_steps(out) >= 30, process)
-        kill_during_a_save(process, out)
-    tune(pipeline=pipeline, **settings)
-    assert outcome(out) == outcome(tmp_path / "straight")
-
-
-def test_continual_killed_at_seeded_points_and_at_boundaries_ends_as_if_left_alone(
-    continual, text, out, tmp_path
-):
-    model = save_chat_model(tmp_path / "with-dropout", "gpt2")
-    settings = {"model": model, "data": text, "segment_tokens": 400, "steps_per_epoch": 10}
-    straight = tmp_path / "straight"
-    continual(out=straight, **settings)
-    generator = random.Random(0)
-    moments = [
-        lambda: list(out.glob("segments/.*.partial/*")),
-        (out / "segments/3").exists,
-        (out / "checkpoints/step-00000100").exists,
-        *(
-            lambda step=step: logged_steps(out) >= step
-            for step in sorted(generator.sample(range(105, 170), 2))
-        ),
-    ]
-    for has_come in moments:
-        with spawn("continual", *flags(**CONTINUAL | settings, out=out)) as process:
-            wait_for(has_come, process)
-            process.kill()
-    continual(**settings)
-    assert outcome(out) == outcome(straight)
-    assert contents(out / "segments") == contents(straight / "segments")
 
 
 def test_sigusr1_saves_and_sigint_with_no_terminal_exits_75(chat_model, text, out):

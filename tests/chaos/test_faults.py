@@ -108,6 +108,11 @@ def test_a_damaged_token_cache(rig, half_done, finishes, chance):
     finishes()
 
 
+def fill(folder):
+    with suppress(OSError):
+        (folder / "ballast").write_bytes(bytes(24 << 20))
+
+
 @pytest.fixture
 def small_disk(rig):
     mount = ["mount", "--types", "tmpfs", "--options", "size=24m", "tmpfs", rig.out]
@@ -122,11 +127,11 @@ def test_a_full_disk_in_a_save_and_before_step_1(
     rig, small_disk, finishes, refuses, straight, chance
 ):
     launch = rig.held_at("saving", 3, chance.randint(1, straight.events["saving"] // 3))
-    with suppress(OSError):
-        (rig.out / "ballast").write_bytes(bytes(24 << 20))
+    fill(rig.out)
     launch.release()
     assert "disk is full" in launch.end(1)
     assert rig.saved_step() >= 8
+    fill(rig.out)
     refuses(1, "is free")
     (rig.out / "ballast").unlink()
     finishes()

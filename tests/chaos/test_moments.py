@@ -50,6 +50,18 @@ def launched_until(rig, phase, straight, chance):
     return launch
 
 
+@pytest.mark.parametrize("pipeline", ["continual"])
+def test_kills_at_the_end_of_a_segment_lose_nothing(rig, straight, chance, record_property):
+    """While its model is written, and between that and its checkpoint."""
+    for event in (chance.randint(1, straight.events["segment"]), 10**9):
+        launch = rig.held_at("segment", 2, event)
+        launch.send(signal.SIGKILL)
+        launch.end(137)
+    rig.run()
+    assert all_bytes(rig.out) == all_bytes(straight.out)
+    record_property("fault", "two kills at the end of a segment")
+
+
 @pytest.mark.parametrize(("pipeline", "place", "number"), RUNS)
 def test_signals_in_every_phase_lose_nothing(rig, straight, chance, record_property, number):
     saved = 0

@@ -65,4 +65,4 @@ def _optimizer_bytes(task: Task) -> int:
 
 
 def _size(folders: Iterable[Path]) -> int:
-    return sum(path.lstat().st_size for folder in folders for path in folder.rglob("*"))
+    return sum(path.lstat().st_size for folder in folders for path in folder.rglob("*.safetensors"))

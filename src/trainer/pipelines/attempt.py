@@ -203,13 +203,12 @@ def _differs(what: str) -> InputError:
 
 def with_shape_of(parent: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[TrainSettings]:
     settings = resolved.settings
-    shape = {name: parent.settings[name] for name in settings.SHAPE}
+    shape = resolved.values_in(parent.settings, settings.SHAPE)
     for name, value in shape.items():
         if resolved.is_given(name) and value != getattr(settings, name):
             settings.pass_over(name, value)
-    shape |= {
-        name: parent.settings[name] for name in settings.INHERITED if not resolved.is_given(name)
-    }
+    inherited = [name for name in settings.INHERITED if not resolved.is_given(name)]
+    shape |= resolved.values_in(parent.settings, inherited)
     return resolved.changed("checkpoint", **shape)
 
 

@@ -124,10 +124,7 @@ def _with_settings_of_run(resolved: Resolved[EvalSettings], saved: SavedModel) -
         == Path(recorded["data"]).resolve()
     ):
         names += ["data", *RecordSettings.declarations()]
-    taken = {
-        name: recorded[name] for name in names if name in recorded and not resolved.is_given(name)
-    }
-    return resolved.changed("run", **taken).settings
+    return resolved.taking(recorded, names).settings
 
 
 def _is_own(data: str | None, saved: SavedModel) -> bool:

@@ -144,7 +144,4 @@ def _as_in_run(run: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[Tra
     names = (names | {"batch_size", "eval_iters"}) - {"model_factory"}
     if resolved.is_given("data") and resolved.settings.data != run.settings["data"]:
         names.remove("val_data")
-    recorded = {name: run.settings[name] for name in names & run.settings.keys()}
-    return resolved.changed(
-        "run", **{k: v for k, v in recorded.items() if not resolved.is_given(k)}
-    )
+    return resolved.taking(run.settings, names)

@@ -3,14 +3,21 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from trainer.host import files
 from trainer.runs import kept
-from trainer.runs.manifest import DamageError, Manifest, read_json, require_known_format
+from trainer.runs.manifest import (
+    DamageError,
+    Manifest,
+    read_if_whole,
+    read_json,
+    require_known_format,
+    require_shape,
+)
+from trainer.runs.shapes import MARKER_SHAPE, PROGRESS_SHAPE
 
 FORMAT = 1
 MARKER = "checkpoint.json"
@@ -62,16 +69,18 @@ def verify(path: Path) -> Checkpoint:
     weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in checksums else WEIGHTS
     if not {STATE, weights, OPTIMIZER} <= checksums.keys():
         raise DamageError(f"{MARKER} does not list the checkpoint's files")
-    present = {file.name for file in path.iterdir()}
+    present = {file.name for file in path.iterdir() if file.is_file()}
     for name, checksum in checksums.items():
         if name not in present:
             raise DamageError(f"{name} is missing")
         if files.sha256_file(path / name) != checksum:
             raise DamageError(f"{name} does not match its checksum")
     state = read_json(path / STATE)
+    require_shape(state, {"progress": PROGRESS_SHAPE, "run": dict}, path / STATE)
+    known = state["progress"].keys() & asdict(Progress()).keys()
     return Checkpoint(
         path,
-        Progress(**state["progress"]),
+        Progress(**{name: state["progress"][name] for name in known}),
         Manifest.from_json(state["run"], path / STATE),
         files.sha256_json([checksums[weights], checksums[OPTIMIZER]]),
     )
@@ -140,6 +149,4 @@ class Checkpoints:
         kept.remove_written(self.folder.parent, self.path(step), self._marker(step).get("files"))
 
     def _marker(self, step: int) -> dict[str, Any]:
-        with suppress(DamageError):
-            return read_json(self.path(step) / MARKER)
-        return {}
+        return read_if_whole(self.path(step) / MARKER, MARKER_SHAPE)

@@ -14,9 +14,9 @@ from trainer.runs.card import CARD
 from trainer.runs.checkpoints import MARKER, Checkpoint, Checkpoints, verify
 from trainer.runs.journal import Journal, timestamp
 from trainer.runs.lock import RunLock
-from trainer.runs.manifest import DamageError, Manifest, read_json
+from trainer.runs.manifest import DamageError, Manifest, read_if_whole, read_json
 from trainer.runs.segments import SegmentModels
-from trainer.runs.shapes import METRICS_SHAPE, misfit
+from trainer.runs.shapes import BEST_SHAPE, METRICS_SHAPE, misfit
 from trainer.settings.errors import InputError
 from trainer.settings.training import WEIGHT_TYPES
 
@@ -72,9 +72,7 @@ class RunFolder:
 
     def best_record(self) -> dict[str, Any]:
         """What best/ holds. The record lies inside it, so a kill cannot set the two apart."""
-        with suppress(DamageError):
-            return read_json(self.best / BEST_RECORD)
-        return {}
+        return read_if_whole(self.best / BEST_RECORD, BEST_SHAPE)
 
     def occupied_names(self) -> list[str]:
         """Which of the names that a run writes are taken."""

@@ -4,12 +4,13 @@ import dataclasses
 import json
 import stat
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from trainer.host.files import sha256_json
-from trainer.runs.shapes import MANIFEST_SHAPE, misfit
+from trainer.runs.shapes import MANIFEST_SHAPE, PIPELINE_SHAPES, misfit
 from trainer.settings.errors import InputError
 
 FORMAT = 1
@@ -44,8 +45,8 @@ class Manifest:
     @classmethod
     def from_json(cls, content: dict[str, Any], source: Path) -> "Manifest":
         require_known_format(content, FORMAT, source)
-        if problem := misfit(content, MANIFEST_SHAPE):
-            raise DamageError(f"{source.name} {problem}")
+        require_shape(content, MANIFEST_SHAPE, source)
+        require_shape(content, PIPELINE_SHAPES.get(content["pipeline"], {}), source)
         if content["status"] == "finished" and content["result"] is None:
             raise DamageError(f"{source.name} lacks result")
         names = content.keys() & {each.name for each in dataclasses.fields(cls)}
@@ -72,6 +73,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise DamageError(f"{path.name} is not a JSON object")
     return content
+
+
+def require_shape(content: dict[str, Any], shape: object, source: Path) -> None:
+    if problem := misfit(content, shape):
+        raise DamageError(f"{source.name} {problem}")
+
+
+def read_if_whole(path: Path, shape: object) -> dict[str, Any]:
+    """Empty for a file that is missing or damaged."""
+    with suppress(DamageError):
+        require_shape(content := read_json(path), shape, path)
+        return content
+    return {}
 
 
 def require_known_format(content: dict[str, Any], newest: int, source: Path) -> None:

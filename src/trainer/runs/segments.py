@@ -1,13 +1,13 @@
 """The `segments/` folder of a run: the model as it was at the end of each segment."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.host import files
 from trainer.runs import kept
-from trainer.runs.manifest import DamageError, read_json
+from trainer.runs.manifest import read_if_whole
+from trainer.runs.shapes import SEGMENT_SHAPE
 
 RECORD = "segment.json"
 
@@ -51,6 +51,4 @@ class SegmentModels:
         return self.folder / str(number)
 
     def _record(self, number: int) -> dict[str, Any]:
-        with suppress(DamageError):
-            return read_json(self._path(number) / RECORD)
-        return {}
+        return read_if_whole(self._path(number) / RECORD, SEGMENT_SHAPE)

@@ -5,6 +5,7 @@ In a dict, a key that ends in `?` may be absent, and `*` stands for every key.
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,26 @@ def _number(value: Any) -> bool:
     return math.isfinite(value) if type(value) is float else _whole(-(2**63))(value)
 
 
+def _share(value: Any) -> bool:
+    return _number(value) and 0 <= value < 1
+
+
+def _name(value: Any) -> bool:
+    """Of a file, perhaps: the surrogates that stand for bytes are the only ones that can be."""
+    return (
+        type(value) is str and re.fullmatch("[^\0\ud800-\udc7f\udd00-\udfff]+", value) is not None
+    )
+
+
+def _is_consistent(stream: dict[str, Any]) -> bool:
+    """Each file has a length and a hash for each addition."""
+    counts = [
+        {len(file[key]) for file in stream[name] for key in ("lengths", "sha256")}
+        for name in ("text", "val_text")
+    ]
+    return bool(stream["parts"]) and all(len(each) < 2 and 0 not in each for each in counts)
+
+
 def _one_of(*options: str) -> Callable[[Any], bool]:
     return lambda value: value in options
 
@@ -69,25 +90,26 @@ _SETTINGS = {
     **_COMPUTING,
     **dict.fromkeys(("batch_size", "grad_accum", "seq_len"), _whole(1)),
     "nodes?": _whole(1, 4096),
-    "data": str,
-    "val_data": _TEXT,
-    "model?": _TEXT,
-    "revision?": _TEXT,
+    "data": _name,
+    **dict.fromkeys(("val_data", "model?", "revision?", "tokenizer?"), (_name, None)),
+    "max_steps": (_COUNT, None),
+    "val_fraction": (_share, None),
     "optimizer": str,
     "gradient_checkpointing": bool,
 }
 _TEXT_FILES = [{"name": str, "lengths": [_COUNT], "sha256": [_TEXT]}]
+_STREAM = {
+    "parts": [{"first": _COUNT, "tokens": _COUNT, "sha256": str}],
+    "validation": {"tokens": _COUNT, "sha256": _TEXT},
+    "text": _TEXT_FILES,
+    "val_text": _TEXT_FILES,
+}
 _INPUTS = {
     "data": str,
-    "stream?": {
-        "parts": [{"first": _COUNT, "tokens": _COUNT, "sha256": str}],
-        "validation": {"tokens": _COUNT, "sha256": _TEXT},
-        "text": _TEXT_FILES,
-        "val_text": _TEXT_FILES,
-    },
+    "stream?": lambda stream: not misfit(stream, _STREAM) and _is_consistent(stream),
 }
 _ORIGIN = {
-    **dict.fromkeys(("path", "sha256", "run_id"), str),
+    **dict.fromkeys(("path", "sha256", "run_id"), _name),
     **dict.fromkeys(("reset_optimizer", "reset_step"), bool),
     "step": _COUNT,
     "settings": _SETTINGS,
@@ -96,8 +118,8 @@ _ORIGIN = {
 _RESULT = {
     "weights_sha256": str,
     "val_loss": _MEASURE,
-    "files": [str],
-    "exports?": {"*": {"name": str, "sha256": str}},
+    "files": [_name],
+    "exports?": {"*": {"name": _name, "sha256": str}},
 }
 MANIFEST_SHAPE = {
     "pipeline": str,
@@ -113,6 +135,24 @@ MANIFEST_SHAPE = {
     "result": (_RESULT, None),
     "recipe_checks?": {"*": str},
 }
+# What the manifests of some pipelines hold besides.
+_OF_A_BASE: dict[str, dict[str, Any]] = {
+    "inputs": {"model": _TEXT, "revision": _TEXT},
+    "settings": {"model": _TEXT, "revision": _TEXT},
+}
+PIPELINE_SHAPES: dict[str, Any] = {
+    "gpt": {"settings": {"tokenizer": str}},
+    "continual": _OF_A_BASE | {"inputs": _OF_A_BASE["inputs"] | {"stream": dict}},
+    **dict.fromkeys(("sft", "instruct", "lora"), _OF_A_BASE),
+}
+PROGRESS_SHAPE = {
+    **dict.fromkeys(("step", "tokens"), _COUNT),
+    "is_reported": bool,
+    "*": _MEASURE,
+}
+MARKER_SHAPE = {"keep": bool, "files": {"*": str}}
+BEST_SHAPE = {"step": _COUNT, "val_loss": _number, "validation_key": str, "files": [_name]}
+SEGMENT_SHAPE = {"step": _COUNT, "files": [_name]}
 METRICS_SHAPE = {
     "step": _whole(1),
     **dict.fromkeys(("loss", "learning_rate", "grad_norm", "tokens"), _MEASURE),

@@ -45,6 +45,21 @@ class Resolved(Generic[S_co]):
         settings = dataclasses.replace(self.settings, **values)
         return Resolved(self.command, settings, {**self.sources, **dict.fromkeys(values, source)})
 
+    def taking(self, record: Mapping[str, Any], names: Collection[str]) -> "Resolved[S_co]":
+        """With a run's values for those of the names that were not given now."""
+        left = [name for name in names if not self.is_given(name)]
+        return self.changed("run", **self.values_in(record, left))
+
+    def values_in(self, record: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        """A manifest's, checked as a user's would be."""
+        declared, values = self.settings.declarations(), {}
+        for name in filter(record.__contains__, names):
+            if record[name] is not None:
+                values[name] = _parse_recorded(record[name], declared[name])
+            elif declared[name].default is None or declared[name].parser.takes_auto:
+                values[name] = None
+        return values
+
 
 def resolve(
     command: str,
@@ -105,14 +120,18 @@ def resolve_recorded(command: str, schema: type[S_co], record: Mapping[str, Any]
     for name in declared.keys() & record.keys():
         declaration, value = declared[name], record[name]
         if value is not None:
-            text = value if isinstance(value, str) else json.dumps(value)
-            values[name] = _parse(Entry(name, text, f"{name} in run.json"), declaration)
+            values[name] = _parse_recorded(value, declaration)
             # Some inputs count only if they are named.
             is_default = declaration.kind is Kind.INPUT and value == declaration.default
             sources[name] = "default" if is_default else "record"
         elif declaration.parser.takes_auto:
             values[name] = None
     return Resolved(command, _completed(schema, values), sources)
+
+
+def _parse_recorded(value: object, declaration: Declaration) -> object:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return _parse(Entry(declaration.name, text, f"{declaration.name} in run.json"), declaration)
 
 
 def _completed(schema: type[S_co], values: dict[str, Any]) -> S_co:

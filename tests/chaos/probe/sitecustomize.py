@@ -18,7 +18,7 @@ PHASES = {
     "trainer.data.records.examples": {"_Writer.write_all": "preparing"},
     "trainer.engine.learner": {"Learner.step": "steps", "Learner.evaluate": "evaluation"},
     "trainer.runs.checkpoints": {"Checkpoints.save": "saving", "Checkpoints._remove": "pruning"},
-    "trainer.runs.recorder": {"Recorder.finish": "final write"},
+    "trainer.runs.recorder": {"Recorder.finish": "final write", "Recorder.save_segment": "segment"},
     "trainer.pipelines.final_export": {"FinalExport.write": "export"},
 }
 FOLDER = Path(os.environ["CHAOS_FOLDER"])

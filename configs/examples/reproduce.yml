@@ -1,0 +1,25 @@
+# For .github/workflows/ in a repository that holds the data in data/, and in reference/ the run.json
+# and metrics.jsonl of a run that this same image made with --portable. See docs/reproducibility.md.
+name: reproduce
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  reproduce:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    env:
+      # A repository variable, such as REGISTRY/trainer@sha256:DIGEST.
+      IMAGE: ${{ vars.TRAINER_IMAGE }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Replay the first 20 logged steps
+        run: |
+          docker run --rm \
+            --volume "$PWD/data:/data:ro" --volume "$PWD/reference:/reference:ro" \
+            "$IMAGE" reproduce /reference --steps 20
