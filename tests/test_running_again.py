@@ -334,3 +334,25 @@ def test_another_processor_is_logged_as_a_change(gpt, stopped, out, monkeypatch)
     monkeypatch.setattr("trainer.host.environment.cpu_name", lambda: "Another CPU")
     assert "to Another CPU" in gpt().err
     assert [each["cpu"] == "Another CPU" for each in manifest(out)["arithmetic"]] == [False, True]
+
+
+def test_a_run_that_cannot_fit_on_the_disk_is_refused_before_step_1(train, out, monkeypatch):
+    def with_free(size):
+        monkeypatch.setattr("trainer.engine.disk.free_bytes", lambda _: size)
+
+    recipe = {"max_steps": 8, "save_interval": 2, "keep_checkpoints": 0}
+    train(**recipe, out=out.with_name("all"))
+    size = sum(path.stat().st_size for path in out.with_name("all").rglob("*.safetensors"))
+    with_free(size // 10)
+    assert "The disk is full, or would be" in train(**recipe, status=1).err
+    assert not out.exists()
+    with_free(size * 2 // 3)
+    assert "By its end this run needs" in train(**recipe).err
+    with_free(size)
+    assert "needs" not in train(**recipe, out=out.with_name("fits")).err
+
+
+def test_resume_path_reports_no_validation_loss_of_other_data(gpt, text, out, tmp_path):
+    gpt(out=tmp_path / "first")
+    gpt(resume=tmp_path / "first", data=text, val_fraction=0, max_steps=13)
+    assert manifest(out)["result"]["val_loss"] is None

@@ -271,3 +271,12 @@ def test_a_streamed_model_writes_and_scores_text_as_a_whole_one_does(trainer, ch
 
     for whole, streamed in zip(results("resident"), results("streamed"), strict=True):
         assert streamed == pytest.approx(whole)
+
+
+@pytest.mark.parametrize("place", ["PreTrainedModel", "PreTrainedTokenizerBase"])
+def test_a_fault_of_the_disk_is_not_blamed_on_the_model(tune, monkeypatch, place):
+    def fail(*_, **__):
+        raise Exception("I/O error: Input/output error (os error 5)")
+
+    monkeypatch.setattr(f"transformers.{place}.save_pretrained", fail)
+    assert "writing failed: Input/output error" in tune(pipeline="lora", status=1).err

@@ -30,7 +30,8 @@ def require_room(task: Task, folder: RunFolder, first_step: int) -> None:
             + " or choose another --out.",
         )
     # What piles up without bound can be moved away as the run goes on.
-    segments = task.position(task.steps).segment or 0
+    last = task.position(task.steps)
+    segments = last.segment - (not last.ends_segment) if last.segment else 0
     segments = min(segments, getattr(settings, "keep_segments", 0) or segments)
     in_all = _peak_bytes(task, first_step, settings.keep_checkpoints or task.steps) - replaced
     in_all += segments * _model_bytes(task) - _size([folder.segments.folder])

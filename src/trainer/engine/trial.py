@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from trainer.data.batch import Batch
 from trainer.engine.loss import TRIAL_ROWS, Scorer, Shortcuts
-from trainer.host.faults import explain_fault
+from trainer.host.faults import explain_fault, system_error
 from trainer.models import frozen, shrink
 from trainer.models.lora import Lora, attach, find_targets
 from trainer.models.source import ModelSource
@@ -56,8 +56,9 @@ def try_streaming(source: ModelSource, longest_row: int) -> Verdict:
         with torch.random.fork_rng([]), torch.enable_grad():
             return _compare(source, longest_row)
     except Exception as error:  # the model's code may fail in any way
-        if (fault := explain_fault(error)) and not isinstance(fault, InputError):
-            raise
+        fault = explain_fault(error)
+        if fault and (system_error(error) or not isinstance(fault, InputError)):
+            raise  # a fault of the machine says nothing about the model
         return Verdict(obstacle=f"a trial on a small copy failed ({first_line(error)})")
 
 

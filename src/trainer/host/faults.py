@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+from pathlib import Path
 
 from trainer.host.files import UNSUPPORTED
 from trainer.settings.errors import InputError, LostPeerError, TrainerError, first_line
@@ -40,26 +41,38 @@ def explain_fault(error: BaseException) -> TrainerError | None:
             "Pass --no-deterministic. A run will then not repeat to the bit.",
         )
     if isinstance(error, OSError) and error.filename2 and error.errno in UNSUPPORTED:
-        return InputError(
-            f"The volume of {os.path.dirname(error.filename2)} cannot rename files and folders "
-            f"({error.strerror}), so a write could be left half done.",
-            "Use a disk or NFS volume, and copy the result to object storage after.",
-        )
+        return _no_rename(f"The volume at {_mount_point(error.filename2)}", error.errno)
     if isinstance(error, PermissionError):
         return InputError(
             f"User {os.getuid()} may not use {error.filename}: {error.strerror}.",
             "Change its owner or permissions, or give a container the --user that wrote it.",
         )
-    if isinstance(error, OSError) and error.errno:
-        is_path_wrong = error.errno in (
-            errno.ENOTDIR,
-            errno.EISDIR,
-            errno.ENAMETOOLONG,
-            errno.ELOOP,
-        )
-        problem = f"{error.filename or 'Reading or writing failed'}: {error.strerror}."
-        return InputError(problem) if is_path_wrong else TrainerError(problem)
-    return None
+    if (number := system_error(error)) is None:
+        return None
+    if number in (errno.ENOSYS, errno.EOPNOTSUPP) and "while serializing" in text:
+        return _no_rename("The volume of --out or of the cache", number)  # safetensors renames
+    is_path_wrong = number in (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
+    where = getattr(error, "filename", None) or "Reading or writing failed"
+    problem = f"{where}: {getattr(error, 'strerror', None) or os.strerror(number)}."
+    return InputError(problem) if is_path_wrong else TrainerError(problem)
+
+
+def system_error(error: BaseException) -> int | None:
+    """Its errno. The libraries that are written in Rust give that only in their text."""
+    found = re.search(r"\(os error (\d{1,3})\)", str(error))
+    return getattr(error, "errno", None) or (int(found[1]) if found else None)
+
+
+def _no_rename(volume: str, number: int) -> InputError:
+    return InputError(
+        f"{volume} cannot rename files and folders ({os.strerror(number)}), "
+        "so a write could be left half done.",
+        "Use a disk or NFS volume, and copy the result to object storage after.",
+    )
+
+
+def _mount_point(path: str) -> Path:
+    return next(filter(os.path.ismount, Path(path).resolve().parents))
 
 
 def _plain(line: str) -> str:

@@ -1,5 +1,6 @@
 """Loading by name from the Hugging Face hub, with errors that say which thing went wrong."""
 
+import errno
 import functools
 import os
 import re
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainer.host.faults import system_error
 from trainer.settings.errors import InputError, TrainerError, first_line
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -95,6 +97,6 @@ def _explain(what: str, error: BaseException) -> BaseException:
             f"Cannot load {what}: the hub is unreachable, and it is neither a folder nor cached.",
             "Check the network and HF_HUB_OFFLINE, or download it elsewhere and give its folder.",
         )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, FileNotFoundError):
+    if system_error(error) not in (None, errno.ENOENT):
         return error  # a fault of the disk, not of the input
     return InputError(f"Cannot load {what}: {first_line(error)}")
