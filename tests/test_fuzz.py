@@ -292,6 +292,12 @@ def test_a_link_in_a_run_folder_leads_no_write_outside(gpt, after_step, out, tmp
     assert contents(tmp_path) == before
 
 
+def test_a_finished_run_whose_checkpoints_were_moved_away_does_nothing(gpt, out, tmp_path):
+    gpt()
+    (out / "checkpoints").symlink_to((out / "checkpoints").rename(tmp_path / "elsewhere"))
+    assert "finished already" in gpt().err
+
+
 class RunsCode:
     def __init__(self, sign):
         self.sign = sign

@@ -131,6 +131,8 @@ def test_a_gpus_run_needs_a_gpu_or_a_tolerance(gpt, trainer, out):
         (lambda run: run["settings"].update(learning_rate=1e9), "this learning_rate"),
         (lambda run: run["settings"].update(max_steps=8), "this max_steps, 8"),
         (lambda run: run["settings"].update(max_steps=10**6), "this max_steps"),
+        (lambda run: run["result"].update(loss=0.5), "loss: 0.5 recorded"),
+        (lambda run: run["result"].update(tokens=5), "tokens: 5 recorded"),
         (lambda run: run.update(step=20), "step: 20 recorded, 12 now"),
         (lambda run: run.update(step=8), "step: 8 recorded, 12 now"),
     ],
@@ -141,10 +143,30 @@ def test_a_false_claim_fails(gpt, trainer, out, tmp_path, change, cause):
     assert cause in trainer("reproduce", run, status=1).err
 
 
-def test_weights_that_were_swapped_fail(gpt, trainer, out):
+def test_an_edit_fails_even_where_it_does_not_show(gpt, trainer, out):
     gpt()
+    edit(out, lambda run: run["settings"].update(weight_decay=0.9))
+    assert "this weight_decay" in trainer("reproduce", out, "--steps", 1, status=1).err
+    edit(out, lambda run: run["settings"].update(threads=0))
+    assert "settings.threads" in trainer("reproduce", out, status=2).err
+
+
+def test_false_lines_of_metrics_do_not_pass_unseen(gpt, trainer, out):
+    gpt()
+    edit_step(out, 4, val_loss=0.01)
+    assert "val_loss at step 4" in trainer("reproduce", out).err
+    edit_step(out, 5, loss="0.01")
+    assert "a line of metrics.jsonl" in trainer("reproduce", out, status=1).err
+
+
+def test_a_model_that_was_changed_fails(gpt, trainer, out):
+    gpt()
+    (out / "model/config.json").write_text("{}")
+    assert "config.json: " in trainer("reproduce", out, status=1).err
     flip_a_byte(out / "model/model.safetensors")
     assert "other weights" in trainer("reproduce", out, status=1).err
+    (out / "model/model.safetensors").unlink()
+    assert "lacks model.safetensors" in trainer("reproduce", out, status=1).err
 
 
 def test_a_base_model_is_found_by_content(tune, trainer, chat_model, out, tmp_path):
@@ -166,6 +188,22 @@ def test_a_run_that_was_extended_is_replayed_through_each_recipe(gpt, trainer, o
     assert len(manifest(out)["origins"]) == 3
     assert trainer("reproduce", bare(out, tmp_path / "gate"), "--json").json["steps_compared"] == 20
     assert "to step 10" in trainer("reproduce", out, "--steps", 10).out
+    edit(out, lambda run: run.update(recipe_checks={}, settings=run["settings"] | {"n_layer": 60}))
+    assert "n_layer: 60 recorded, 2 now" in trainer("reproduce", out, status=1).err
+
+
+def test_data_that_moved_before_an_extension_is_followed(gpt, trainer, data, out, tmp_path):
+    gpt(max_steps=4)
+    moved = data.rename(tmp_path / "moved")
+    gpt(max_steps=8, resume=out, data=moved)
+    trainer("reproduce", out)
+    trainer("reproduce", out, "--data", moved.rename(tmp_path / "again"))
+
+
+def test_a_run_that_took_no_step_of_its_own_proves_nothing(gpt, trainer, out, tmp_path):
+    gpt(out=tmp_path / "first")
+    gpt(resume=tmp_path / "first")
+    assert "no step to replay" in trainer("reproduce", out, status=2).err
 
 
 @pytest.mark.parametrize("reset", [[], ["--reset-step"]])
@@ -174,7 +212,7 @@ def test_a_checkpoint_of_another_run_is_an_input(tune, trainer, out, tmp_path, r
     other = write_jsonl(tmp_path / "other.jsonl", questions(9, 50))
     tune(*reset, resume=tmp_path / "first", data=other, max_steps=15)
     run = bare(out, tmp_path / "gate")
-    trainer("reproduce", run)
+    assert ("checkpoint at step 12" in trainer("reproduce", run).out) == (not reset)
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     assert "--checkpoint" in trainer("reproduce", run, status=2).err
     trainer("reproduce", run, "--checkpoint", moved)
@@ -211,10 +249,23 @@ def test_a_stopped_replay_goes_on_and_a_judged_one_starts_afresh(
     assert "step 1/" in trainer("reproduce", out, "--out", again).err
 
 
+def test_a_replay_that_goes_on_checks_its_inputs_again(
+    gpt, trainer, after_step, text, out, tmp_path
+):
+    gpt(data=text, tokenizer="bytes")
+    replay = ("reproduce", out, "--out", tmp_path / "again", "--steps", 5)
+    trainer(*replay, stop=after_step(5), status=75)
+    text.write_text(prose(3000, seed=1))
+    assert "other content" in trainer(*replay, status=1).err
+
+
 def test_a_replay_writes_over_no_run(gpt, trainer, out, tmp_path):
     gpt()
     other = shutil.copytree(out, tmp_path / "other")
-    for folder in (out, other):
+    once_a_replay = tmp_path / "again"
+    trainer("reproduce", out, "--out", once_a_replay)
+    gpt(out=once_a_replay, overwrite=True, seed=9)
+    for folder in (out, out / "model", other, once_a_replay):
         before = contents(folder)
         trainer("reproduce", out, "--out", folder, status=2)
         assert contents(folder) == before
@@ -253,7 +304,7 @@ def test_diff_names_what_differs_and_where_the_runs_part(gpt, trainer, after_ste
     said = trainer("diff", out, other).out
     for expected in ("0.003 in A, 0.01 in B", "numpy: ", "ffffffffffff in B", "after step 5"):
         assert expected in said
-    assert "The weights are the same." in trainer("diff", out, out / "run.json").out
+    assert "They record the same weights." in trainer("diff", out, out / "run.json").out
     assert "is not a run" in trainer("diff", out, tmp_path, status=2).err
 
 

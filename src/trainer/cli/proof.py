@@ -1,7 +1,6 @@
 """`trainer reproduce` and `trainer diff`, in words and as JSON."""
 
 import json
-import logging
 import sys
 from collections.abc import Mapping
 from contextlib import redirect_stdout
@@ -29,8 +28,6 @@ _MEANINGS = {
     None: "Settings that this version does not know",
 }
 
-log = logging.getLogger(__name__)
-
 
 def run_reproduce(name: str, asked: ReproduceSettings, stop: StopRequest, display: Display) -> None:
     from trainer.pipelines.reproduce import reproduce
@@ -45,10 +42,9 @@ def run_reproduce(name: str, asked: ReproduceSettings, stop: StopRequest, displa
         write_result(json.dumps(_facts(verdict, run, asked)))
     if not verdict.is_reproduced:
         raise MismatchError(_failure(verdict, run, asked))
-    for line in _edits(verdict, run):
-        log.warning("%s, though with no effect on what was compared.", line)
     if not asked.json:
-        write_result(_success(verdict, run, asked))
+        given = f" It began from a checkpoint at step {verdict.from_step:,}, which is not replayed."
+        write_result(_success(verdict, run, asked) + given * bool(verdict.from_step))
 
 
 def _facts(verdict: "Verdict", run: Record, asked: ReproduceSettings) -> dict[str, Any]:
@@ -60,6 +56,7 @@ def _facts(verdict: "Verdict", run: Record, asked: ReproduceSettings) -> dict[st
         "run": str(run.folder.path),
         "reproduced": verdict.is_reproduced,
         "tolerance": asked.tolerance,
+        "from_step": verdict.from_step,
         "steps_compared": metrics.steps,
         "last_equal_step": metrics.last_equal_step,
         "first_differing_step": metrics.first_differing_step,
@@ -154,7 +151,9 @@ def _describe_diff(facts: Mapping[str, Any]) -> str:
         lines += ["", "There is no step that both logged."]
     if facts["same_weights"] is not None:
         lines.append(
-            "The weights are the same." if facts["same_weights"] else "The weights differ."
+            "They record the same weights."
+            if facts["same_weights"]
+            else "They record other weights."
         )
     return "\n".join(lines)
 

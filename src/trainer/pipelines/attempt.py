@@ -101,6 +101,7 @@ class Attempt:
                 team.share(None)
             else:
                 _check_start(start, task, folder)
+                folder.require_no_way_out()
                 if not is_dry:
                     require_room(task, folder, start.step)
                 settings.warn_of_idle(team.size)
@@ -120,6 +121,9 @@ class Attempt:
                 briefing = Briefing(
                     recipe, resolved, context, settled, task.inputs, task.shortcuts, choice, start
                 )
+                self.stop.step = start.step
+                if self.expected is None:
+                    folder.replay_marker.unlink(missing_ok=True)
                 self._train(task, team.share(briefing), restart.found)
             if export:
                 export.write(folder, self.stop, self.display)

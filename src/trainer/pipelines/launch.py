@@ -94,7 +94,7 @@ def take_part(
 
 def _check_out(settings: TrainSettings) -> None:
     volumes.require_writable(Path(settings.out))
-    RunFolder(Path(settings.out)).require_no_way_out()
+    RunFolder(Path(settings.out)).require_no_way_out(trains=False)
     if Path(settings.data).resolve() == settings.out_folder:
         raise InputError("--data and --out are the same folder.", "Choose another --out.")
 

@@ -1,6 +1,7 @@
 """Training a recorded run again, leg by leg, in a folder of its own."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -14,19 +15,18 @@ from trainer.host import files, volumes
 from trainer.host.signals import REPLAY, StopRequest
 from trainer.pipelines.attempt import Expected
 from trainer.pipelines.launch import launch
-from trainer.pipelines.legs import Leg, find_origin, legs_of
+from trainer.pipelines.legs import Leg, find_origin
 from trainer.runs.comparison import Comparison, compare_metrics
 from trainer.runs.display import Display
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, run_that_owns
 from trainer.runs.manifest import DamageError, read_json
 from trainer.runs.record import Record
 from trainer.settings.declare import Kind, flag
-from trainer.settings.errors import InputError, Stopped
+from trainer.settings.errors import InputError, MismatchError, Stopped
 from trainer.settings.layers import Resolved, resolve_recorded
 from trainer.settings.tools import ReproduceSettings
 from trainer.settings.training import TrainSettings
 
-_MARKER = "replay.json"
 _MOVABLE = ("data", "val_data", "model", "tokenizer", "chat_template", "init_weights")
 # Of the free settings, those that shape the run folder. No other is taken from a record.
 _KEPT_FREE = ("eval_interval", "eval_iters", "save_interval", "allow_partial_weights")
@@ -44,10 +44,9 @@ class Replay:
     stop: StopRequest
     display: Display
 
-    def train(self, last_step: int, log_interval: int) -> None:
-        """To that step, or until the metrics are seen to differ."""
-        legs = legs_of(self.run.manifest, last_step)
-        finishes = self.run.weights_sha256 is not None and last_step == self.run.manifest.step
+    def train(self, legs: list[Leg], log_interval: int) -> None:
+        """Through those legs, or until the metrics are seen to differ."""
+        finishes = self.run.weights_sha256 and legs[-1].last_step == self.run.manifest.step
         for leg in legs:  # a bad record shows before any training
             self._resolve(leg, {})
         self.stop.has_parted = has_parted = _Watch(self)
@@ -56,14 +55,19 @@ class Replay:
                 is_final = finishes and leg is legs[-1]
                 own = self.folder.read_manifest()
                 saved = own.checkpoint_step if own else None
-                if saved is not None and saved >= leg.last_step and not is_final:
-                    continue
+                if saved is not None and saved >= leg.last_step and leg is not legs[-1]:
+                    continue  # never the last, which checks the inputs
                 resolved = self._resolve(leg, {"log_interval": log_interval})
                 resolved = resolved.changed("flag", **self._starting_point(leg, saved))
                 expected = Expected(leg.inputs, None if is_final else leg.last_step)
                 self.stop.step = 0
                 try:
                     launch(self.pipeline, resolved, self.stop, self.display, expected)
+                except MismatchError as error:
+                    if leg.inputs is self.run.manifest.inputs:
+                        raise
+                    earlier = f"before the recipe was changed, in the steps up to {leg.last_step:,}"
+                    raise MismatchError(f"{error}, {earlier}") from None
                 except Stopped as stopped:
                     if str(stopped) != REPLAY and not has_parted.has_seen_it:
                         raise
@@ -84,11 +88,7 @@ class Replay:
         names = {name for name, each in declared.items() if each.kind in kinds}
         names = (names | {"batch_size", "grad_accum", *_KEPT_FREE}) - {*_NEVER_RECORDED}
         values = {name: leg.settings[name] for name in names if name in leg.settings}
-        for name in _MOVABLE:
-            # An earlier recipe that read another file goes on reading that.
-            is_same = leg.settings.get(name) == self.run.manifest.settings.get(name)
-            if getattr(asked, name) and is_same:
-                values[name] = getattr(asked, name)
+        values |= {name: place for name in _MOVABLE if (place := self._moved_to(leg, name))}
         if factory := leg.settings.get("model_factory"):
             if not asked.model_factory:
                 raise InputError(
@@ -111,6 +111,16 @@ class Replay:
             **more,
         }
         return resolve_recorded(self.run.manifest.pipeline, self.schema, values)
+
+    def _moved_to(self, leg: Leg, name: str) -> str | None:
+        """An earlier recipe that read other content goes on reading its own file."""
+        run, own = self.run.manifest, leg.settings.get(name)
+        given: str | None = getattr(self.asked, name)
+        if own == run.settings.get(name):
+            return given
+        if not isinstance(own, str) or leg.inputs.get(name, "") != run.inputs.get(name):
+            return None
+        return given or (None if os.path.exists(own) else run.settings.get(name))
 
     def _arithmetic(self, leg: Leg) -> dict[str, Any]:
         """All of it for the same bytes. Across hardware, only what decides the dropout masks."""
@@ -185,22 +195,24 @@ def replay_folder(run: Record, asked: ReproduceSettings, stop: StopRequest) -> I
     folder.require_no_way_out()
     marker: dict[str, Any] = {}
     with suppress(DamageError):
-        marker = read_json(folder.path / _MARKER)
-    if folder.path.resolve() == run.folder.path.resolve():
-        raise InputError(f"--out {folder.path} is the run itself.", "Choose another --out.")
+        marker = read_json(folder.replay_marker)
+    if folder.path.resolve() == run.folder.path.resolve() or run_that_owns(folder.path):
+        raise InputError(f"--out {folder.path} belongs to a run.", "Choose another --out.")
     if (taken := folder.occupied_names()) and not marker:
         raise InputError(
             f"{folder.path} holds {', '.join(taken)}, which no replay wrote.",
             "Choose another --out.",
         )
-    purpose = files.sha256_json([run.manifest.as_json(), asked.tolerance, asked.device])
+    purpose = files.sha256_json(
+        [run.manifest.as_json(), asked.steps, asked.tolerance, asked.device]
+    )
     folder.claim()
     try:
         # One that has had its verdict is never used again: a check must compute.
         if marker != {"of": purpose, "is_judged": False}:
             folder.clear(folder.read_manifest())
-            files.write_json(folder.path / _MARKER, {"of": purpose, "is_judged": False})
+            files.write_json(folder.replay_marker, {"of": purpose, "is_judged": False})
     finally:
         folder.lock.release()  # each leg takes it
     yield folder
-    files.write_json(folder.path / _MARKER, {"of": purpose, "is_judged": True})
+    files.write_json(folder.replay_marker, {"of": purpose, "is_judged": True})

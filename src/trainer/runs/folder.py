@@ -37,6 +37,9 @@ class RunFolder:
         self.metrics = Journal(path / "metrics.jsonl")
         self.events = Journal(path / "events.jsonl")
         self.lock = RunLock(path)
+        self.replay_marker = (
+            path / "replay.json"
+        )  # while it is there, a replay may clear the folder
 
     def read_manifest(self) -> Manifest | None:
         """run.json, or a checkpoint's copy if that is damaged. None where there is neither."""
@@ -80,21 +83,23 @@ class RunFolder:
         taken = [path.name for path in paths if path.exists()]
         return taken + ([self.checkpoints.folder.name] if self.checkpoints.steps() else [])
 
-    def require_no_way_out(self) -> None:
+    def require_no_way_out(self, *, trains: bool = True) -> None:
         """A run folder may come from a stranger, and writing would follow a link out of it."""
         home = self.path.resolve()
-        for path in self._written_through():
+        for path in self._written_through(trains):
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(home):
                 raise InputError(
                     f"{path} is a link to {os.readlink(path)}, and a run writes only in --out.",
                     "Put what it points to in its place, or mount that there.",
                 )
 
-    def _written_through(self) -> Iterator[Path]:
+    def _written_through(self, trains: bool) -> Iterator[Path]:
         """What a run opens for writing, or writes below. Other files it replaces whole."""
-        yield from (self.metrics.path, self.events.path, self.lock.path, self.model, self.best)
+        yield from (self.metrics.path, self.events.path, self.lock.path)
         yield from (*self.path.glob(".*.partial"), *self.path.glob(".*.replaced"))
-        for folder in (self.checkpoints.folder, self.segments.folder, self.path / kept.FOLDER):
+        yield from (self.model, self.best) * trains
+        saves = [self.checkpoints.folder, self.segments.folder] * trains
+        for folder in (*saves, self.path / kept.FOLDER):
             yield from (folder, *folder.glob("*"))
         yield self.path / RUN_CACHE
         yield from (self.path / RUN_CACHE).rglob("*")

@@ -17,18 +17,22 @@ class Record:
 
     @classmethod
     def open(cls, name: str) -> "Record":
-        """A run folder, or a run.json under any name with its metrics.jsonl beside it."""
+        """A run folder, or a run.json under any name with its metrics.jsonl beside it.
+
+        No checkpoint's copy stands in for a damaged one here: that copy claims less.
+        """
         path = Path(name)
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a run folder, or its run.json.")
         folder = RunFolder(path if path.is_dir() else path.parent)
         file = path / MANIFEST if path.is_dir() else path
         try:
-            manifest = folder.read_manifest() if path.is_dir() else None
-            return cls(folder, manifest or Manifest.from_json(read_json(file), file))
+            return cls(folder, Manifest.from_json(read_json(file), file))
         except DamageError as damage:
+            below = min(path.glob(f"*/{MANIFEST}"), default=None)
+            example = f", such as {below.parent}" if below else ""
             raise InputError(
-                f"{path} is not a run: {damage}.", "Give a run folder, or its run.json."
+                f"{path} is not a run: {damage}.", f"Give a run folder{example}, or its run.json."
             ) from None
 
     def metrics(self) -> Iterator[dict[str, Any]]:

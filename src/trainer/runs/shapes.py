@@ -118,6 +118,7 @@ _ORIGIN = {
 _RESULT = {
     "weights_sha256": str,
     "val_loss": _MEASURE,
+    "loss?": _MEASURE,
     "files": [_name],
     "exports?": {"*": {"name": _name, "sha256": str}},
 }
