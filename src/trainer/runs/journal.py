@@ -36,18 +36,24 @@ class Journal:
         """Without any line that a kill or a full disk tore."""
         return (record for _, record in self._lines())
 
+    def count_lines(self) -> int:
+        return sum(1 for _ in self._raw_lines())
+
+    def _raw_lines(self) -> Iterator[bytes]:
+        if self.path.is_file():
+            with self.path.open("rb") as file:
+                while line := file.readline(_MOST_LINE_BYTES):
+                    if line := line.strip(b"\0 \r\n"):  # a power cut can leave a hole of zeros
+                        yield line
+
     def _lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        if not self.path.is_file():
-            return
-        with self.path.open("rb") as file:
-            while line := file.readline(_MOST_LINE_BYTES):
-                line = line.strip(b"\0")  # a power cut can leave a hole where the last lines were
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    continue
-                if isinstance(record, dict):
-                    yield line, record
+        for line in self._raw_lines():
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                continue
+            if isinstance(record, dict):
+                yield line, record
 
     def keep_only(self, is_wanted: Callable[[dict[str, Any]], bool]) -> None:
         """Drop the other lines, and the torn ones."""
@@ -57,7 +63,7 @@ class Journal:
         with partial.open("wb") as kept:
             for line, record in self._lines():
                 if is_wanted(record):
-                    kept.write(line.strip() + b"\n")
+                    kept.write(line + b"\n")
             kept.flush()
             os.fsync(kept.fileno())
         partial.replace(self.path)

@@ -1,13 +1,17 @@
 """A run as evidence: its manifest and its metrics, read from wherever they were put."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainer.host.units import counted
 from trainer.runs.folder import MANIFEST, RunFolder
 from trainer.runs.manifest import DamageError, Manifest, read_json
 from trainer.settings.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,20 @@ class Record:
         folder = RunFolder(path if path.is_dir() else path.parent)
         file = path / MANIFEST if path.is_dir() else path
         try:
-            return cls(folder, Manifest.from_json(read_json(file), file))
+            manifest = Manifest.from_json(read_json(file), file)
         except DamageError as damage:
             below = min(path.glob(f"*/{MANIFEST}"), default=None)
             example = f", such as {below.parent}" if below else ""
             raise InputError(
                 f"{path} is not a run: {damage}.", f"Give a run folder{example}, or its run.json."
             ) from None
+        if unread := folder.metrics.count_lines() - sum(1 for _ in folder.logged_steps()):
+            log.warning(
+                "Passing over %s of %s: not a step as trainer writes it.",
+                counted(unread, "line"),
+                folder.metrics.path,
+            )
+        return cls(folder, manifest)
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         return self.folder.logged_steps()
