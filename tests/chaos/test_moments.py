@@ -5,8 +5,10 @@ import signal
 import time
 
 import pytest
-from helpers import logged_steps, manifest
+from helpers import logged_steps, manifest, wait_for
 from rig import RECIPES, all_bytes
+
+from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.chaos
 # With the most entries into the phase that may pass first. None is by the clock, which also lands
@@ -39,14 +41,15 @@ def launched_until(rig, phase, straight, chance):
         )
         launch.wait_until("held")
         return launch
-    events = (rig.out / "events.jsonl").stat().st_size if phase == "training" else 0
-    launch = rig.start()
+    events = RunFolder(rig.out).events
+    before, launch = events.size, rig.start()
     launch.wait_until("started")
-    while events and (rig.out / "events.jsonl").stat().st_size == events:
-        assert launch.process.poll() is None, launch.end()
-        time.sleep(0.002)
-    # The straight run was slowed by measuring, and the later phases need steps left.
-    time.sleep(chance.random() * straight.seconds[phase] * (0.1 if events else 0.9))
+    if phase == "start-up":
+        due = time.monotonic() + chance.random() * 0.9 * straight.seconds[phase]
+        wait_for(lambda: time.monotonic() > due or events.size > before, launch.process)
+    else:  # early in what is left, since the later phases need steps too
+        wait_for(lambda: events.size > before, launch.process)
+        time.sleep(chance.random() * 0.1 * straight.seconds[phase])
     return launch
 
 
