@@ -47,7 +47,7 @@ class Resolved(Generic[S_co]):
 
     def taking(self, record: Mapping[str, Any], names: Collection[str]) -> "Resolved[S_co]":
         """With a run's values for those of the names that were not given now."""
-        left = [name for name in names if not self.is_given(name)]
+        left = [name for name in names if name in record and not self.is_given(name)]
         return self.changed("run", **self.values_in(record, left))
 
     def values_in(self, record: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
