@@ -102,8 +102,6 @@ class Attempt:
             else:
                 _check_start(start, task, folder)
                 folder.require_no_way_out()
-                if not is_dry:
-                    require_room(task, folder, start.step)
                 settings.warn_of_idle(team.size)
                 choice = choose_arithmetic(resolved, task, device, before, team, ceiling)
                 settled = dataclasses.replace(
@@ -115,6 +113,7 @@ class Attempt:
                     if task.footprint.frozen or team.size > 1:
                         log.info("The plan: %s.", choice.description)
                     return dataclasses.replace(resolved, settings=settled)
+                require_room(task, folder, start.step)
                 recipe = settings.recipe(given.settings.as_dict())
                 unread = saved and dataclasses.replace(saved)  # what it has cached may not travel
                 context = dataclasses.replace(context, parent=unread, display=Display())
