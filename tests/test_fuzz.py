@@ -239,7 +239,7 @@ def test_safetensors_headers(chat_model, tune, trainer, tmp_path):
 
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_the_files_of_a_run(train, trainer, after_step, out, tmp_path, is_finished):
-    recipe = {"max_steps": 5, "eval_interval": 2}
+    recipe = {"max_steps": 5, "eval_interval": 2, "restarts": 0}
     train(**recipe | {"max_steps": 2})
     train(**recipe, resume=out, stop=None if is_finished else after_step(4), status=(0, 75))
     whole = out.rename(tmp_path / "whole")

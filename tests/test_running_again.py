@@ -340,7 +340,7 @@ def test_a_run_that_cannot_fit_on_the_disk_is_refused_before_step_1(train, out, 
     def with_free(size):
         monkeypatch.setattr("trainer.engine.disk.free_bytes", lambda _: size)
 
-    recipe = {"max_steps": 8, "save_interval": 2, "keep_checkpoints": 0}
+    recipe = {"max_steps": 8, "save_interval": 2, "keep_checkpoints": 0, "restarts": 0}
     train(**recipe, out=out.with_name("all"))
     size = sum(path.stat().st_size for path in out.with_name("all").rglob("*.safetensors"))
     with_free(size // 10)
