@@ -1,6 +1,9 @@
 """Pick the command, and turn its outcome into an exit status."""
 
+import itertools
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import click
 
@@ -13,25 +16,37 @@ from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest
 from trainer.settings.errors import InputError, Stopped, suggest
 
-_HELP = """Train language models reproducibly.
+_HELP = "Train language models reproducibly. Try: trainer gpt --preset demo"
+_EPILOG = """Stop a run, kill it or move it, give the same command again, and get the same weights.
 
-Stop a run, kill it or move it, give the same command again, and get the same weights.
+Exit status: 0 finished, 1 failed, 2 bad settings or input, 75 stopped with work saved.
 
 \b
-Try: trainer gpt --preset demo
+Completion, also for zsh and fish:
+  eval "$(_TRAINER_COMPLETE=bash_source trainer)"
 """
-_EPILOG = "Exit status: 0 finished, 1 failed, 2 bad settings or input, 75 stopped with work saved."
 
 
 class _Group(click.Group):
+    def __init__(self, sections: Mapping[str, list[click.Command]], **described: Any) -> None:
+        self._sections = sections
+        super().__init__("trainer", [*itertools.chain(*sections.values())], **described)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in self._sections.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(f"{each.name:9}", each.get_short_help_str(80)) for each in commands]
+                )
+        click.Command.format_options(self, ctx, formatter)
 
 
 def build(stop: StopRequest, output: Output) -> click.Group:
     group = _Group(
-        "trainer",
-        commands=Commands(stop, output).all(),
+        Commands(stop, output).sections(),
         help=_HELP,
         epilog=_EPILOG,
         context_settings={

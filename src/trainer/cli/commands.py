@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from trainer.cli.completion import among
 from trainer.cli.display import Output, aligned, write_result
 from trainer.cli.inspection import describe
 from trainer.cli.member import Member
-from trainer.cli.options import SettingsCommand
+from trainer.cli.options import SettingsCommand, path_argument, with_example
 from trainer.cli.pipelines import PIPELINES, pipeline_command, require_pipeline, task_of
 from trainer.cli.termination import conclude
 from trainer.host.endings import Ending
@@ -30,6 +31,7 @@ from trainer.settings.layers import Resolved, resolve, unknown_variables
 from trainer.settings.lora import LoraSettings
 from trainer.settings.records import InspectSettings
 from trainer.settings.tools import (
+    DoctorSettings,
     EvalSettings,
     ExportSettings,
     PrepareSettings,
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound=Settings)
 
+_AS_JSON = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
+
 log = logging.getLogger(__name__)
 
 
@@ -53,83 +57,141 @@ class Commands:
         self._member: Member | None = None
 
     def all(self) -> list[click.Command]:
-        run = [click.Argument(["run"])]
-        as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
+        return [command for section in self.sections().values() for command in section]
+
+    def sections(self) -> dict[str, list[click.Command]]:
+        pipelines = [pipeline_command(name, partial(self._pipeline, name)) for name in PIPELINES]
+        return {
+            "Train": [*pipelines],
+            "Before a run": self._before(),
+            "During and after": self._after(),
+        }
+
+    def _before(self) -> list[click.Command]:
+        pipeline = partial(click.Argument, ["pipeline"], shell_complete=among(lambda: [*PIPELINES]))
         return [
-            *(pipeline_command(name, partial(self._pipeline, name)) for name in PIPELINES),
+            SettingsCommand(
+                "doctor",
+                DoctorSettings,
+                self._doctor,
+                help=with_example(
+                    "Check this machine, and say what suits it.\n\n"
+                    "The exit status is 1 for a problem that would stop runs.",
+                    "trainer doctor --data books/ --out runs",
+                ),
+            ),
+            click.Command(
+                "presets",
+                callback=_list_presets,
+                params=[pipeline(required=False), _AS_JSON],
+                help=with_example("List the presets and what each sets.", "trainer presets gpt"),
+            ),
             SettingsCommand(
                 "prepare",
                 PrepareSettings,
                 self._prepare,
-                [click.Argument(["inputs"], nargs=-1, required=True, metavar="INPUT...")],
-                help="Turn text into token files.\n\nAn INPUT is a text, JSONL or Parquet file "
-                "(text may be gzipped), a folder of them, or hf:NAME[:CONFIG].",
+                [path_argument("inputs", nargs=-1, required=True, metavar="INPUT...")],
+                help=with_example(
+                    "Turn text into token files.\n\nAn INPUT is a text, JSONL or Parquet file "
+                    "(text may be gzipped), a folder of them, or hf:NAME[:CONFIG].",
+                    "trainer prepare books/ --out data/books --tokenizer bpe:4096",
+                ),
             ),
             SettingsCommand(
                 "inspect",
                 InspectSettings,
                 self._inspect,
-                [click.Argument(["file"])],
-                help="Show what a file of records will train on. Loads no weights.",
-            ),
-            SettingsCommand(
-                "sample",
-                SampleSettings,
-                self._sample,
-                run,
-                help="Generate text with a run, a model folder or a hub model.",
-            ),
-            SettingsCommand(
-                "eval",
-                EvalSettings,
-                self._evaluate,
-                run,
-                help="Score a model: loss, perplexity and bits per byte.",
-            ),
-            SettingsCommand(
-                "export",
-                ExportSettings,
-                self._export,
-                run,
-                help="Write a run or a model for llama.cpp and Ollama, or merge an adapter.\n\n"
-                "\b\nExample: trainer export runs/chats --merge --quantize q4_0 --out chats.gguf",
-            ),
-            SettingsCommand(
-                "reproduce",
-                ReproduceSettings,
-                self._reproduce,
-                run,
-                help="Replay a run from its manifest, and check that it comes out the same.\n\n"
-                "RUN is a run folder, or a run.json with its metrics.jsonl beside it. The exit "
-                "status is 0 for the same bytes and 1 for a difference.\n\n\b\n"
-                "Example: trainer reproduce runs/books --steps 5",
-            ),
-            click.Command(
-                "diff",
-                callback=_diff,
-                params=[click.Argument(["a"]), click.Argument(["b"]), as_json],
-                help="Show what differs between two runs, and the step at which they part.",
+                [path_argument("file")],
+                ["model", "prompt_field", "response_field", "examples"],
+                help=with_example(
+                    "Show what a file of records will train on. Loads no weights.",
+                    "trainer inspect questions.csv --model Qwen/Qwen3-0.6B",
+                ),
             ),
             SettingsCommand(
                 "k8s",
                 JobSettings,
                 self._kubernetes,
                 [
-                    click.Argument(["pipeline"]),
+                    pipeline(),
                     click.Argument(
                         ["rest"], nargs=-1, type=click.UNPROCESSED, metavar="[ITS FLAGS]"
                     ),
                 ],
-                help="Check a pipeline's settings, and print a Kubernetes Job that runs it.\n\n"
-                "With --nodes N it is an Indexed Job, with its Service.\n\n\b\nExample: "
-                "trainer k8s gpt --preset rtx3090_8h --image trainer:cuda-consumer",
+                help=with_example(
+                    "Print a Kubernetes Job that runs a pipeline.\n\nIts settings are checked "
+                    "first. With --nodes N it is an Indexed Job, with its Service.",
+                    "trainer k8s gpt --preset rtx3090_8h --image trainer:cuda-consumer",
+                ),
                 context_settings={"ignore_unknown_options": True},
             ),
+        ]
+
+    def _after(self) -> list[click.Command]:
+        run = [path_argument("run")]
+        return [
             click.Command(
-                "presets",
-                callback=_list_presets,
-                params=[click.Argument(["pipeline"], required=False), as_json],
-                help="List the presets and what each sets.",
+                "status",
+                callback=_status,
+                params=[path_argument("run", required=False), _AS_JSON],
+                help=with_example(
+                    "Show how a run is doing, or each run in a folder.\n\nIt is safe beside a "
+                    "live run. RUN is /output in an image by default, or else runs.",
+                    "trainer status runs/books",
+                ),
+            ),
+            SettingsCommand(
+                "sample",
+                SampleSettings,
+                self._sample,
+                run,
+                ["prompt", "chat", "max_new_tokens", "temperature"],
+                help=with_example(
+                    "Generate text with a run, a model folder or a hub model.",
+                    'trainer sample runs/books --prompt "It was"',
+                ),
+            ),
+            SettingsCommand(
+                "eval",
+                EvalSettings,
+                self._evaluate,
+                run,
+                ["data", "split", "json"],
+                help=with_example(
+                    "Score a model: loss, perplexity and bits per byte.",
+                    "trainer eval runs/books --data another-book.txt",
+                ),
+            ),
+            SettingsCommand(
+                "export",
+                ExportSettings,
+                self._export,
+                run,
+                help=with_example(
+                    "Write a model for llama.cpp and Ollama, or merge an adapter.",
+                    "trainer export runs/chats --merge --quantize q4_0 --out chats.gguf",
+                ),
+            ),
+            SettingsCommand(
+                "reproduce",
+                ReproduceSettings,
+                self._reproduce,
+                run,
+                help=with_example(
+                    "Replay a run, and check that it comes out the same.\n\n"
+                    "RUN is a run folder, or a run.json with its metrics.jsonl beside it. The exit "
+                    "status is 0 for the same bytes and 1 for a difference.",
+                    "trainer reproduce runs/books --steps 5",
+                ),
+            ),
+            click.Command(
+                "diff",
+                callback=_diff,
+                params=[path_argument("a"), path_argument("b"), _AS_JSON],
+                help=with_example(
+                    "Show what differs between two runs, and where they part.",
+                    "trainer diff runs/books runs/books-again",
+                ),
             ),
         ]
 
@@ -158,7 +220,7 @@ class Commands:
         name, settings, display = resolved.command, resolved.settings, self._output.display
         if settings.priority == "idle" and not settings.dry_run:
             give_way()
-        from trainer.pipelines.launch import evaluate_only, launch
+        from trainer.pipelines.launch import evaluate_only, launch, preview
 
         task, self._output.out = task_of(name), Path(settings.out)
         if is_started_as_member() and not settings.only_reports:
@@ -167,13 +229,12 @@ class Commands:
         as_json = settings.json or settings.log_format == "json"
         if settings.eval_only:
             _report(evaluate_only(task, resolved, display), as_json)
-            return
-        settled = launch(task, resolved, self._stop, display)
-        if settings.dry_run:
-            values = settled.settings.as_dict()
-            lines = {key: f"{value}  ({settled.sources[key]})" for key, value in values.items()}
-            facts = {"pipeline": name, "settings": values, "sources": settled.sources}
-            _report(facts if as_json else lines, as_json)
+        elif settings.dry_run:
+            from trainer.cli.preview import show_preview
+
+            show_preview(preview(task, resolved, self._stop, display), as_json)
+        else:
+            launch(task, resolved, self._stop, display)
 
     def _take_part(self, task: "type[Task]", resolved: Resolved[TrainSettings]) -> None:
         """Under the user's own torchrun."""
@@ -188,6 +249,12 @@ class Commands:
         stop, display = self._stop, self._output.display
         self._member = self._member or Member(resolved.settings, stop, display, ended)
         self._member.run(lambda team, shown: take_part(task, team, stop, shown, resolved, None))
+
+    def _doctor(self, flags: Mapping[str, str]) -> None:
+        settings = self._resolve("doctor", DoctorSettings, flags).settings
+        from trainer.cli.doctor import run_doctor
+
+        run_doctor(settings)
 
     def _prepare(self, inputs: Sequence[str], flags: Mapping[str, str]) -> None:
         settings = self._resolve("prepare", PrepareSettings, flags).settings
@@ -250,6 +317,12 @@ class Commands:
         command = pipeline_command(name, show)
         with command.make_context(name, list(rest), click.get_current_context()) as context:
             command.invoke(context)
+
+
+def _status(run: str | None, as_json: bool) -> None:
+    from trainer.cli.status import run_status
+
+    run_status(run, as_json)
 
 
 def _diff(a: str, b: str, as_json: bool) -> None:

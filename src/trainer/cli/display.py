@@ -7,14 +7,14 @@ import os
 import select
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
 from trainer.host.monitor import usage
-from trainer.host.units import format_bytes, format_duration
+from trainer.host.units import format_bytes, format_duration, format_rate
 from trainer.runs.display import Advance, Display
 from trainer.runs.journal import timestamp
 from trainer.settings.errors import TrainerError
@@ -45,12 +45,19 @@ def aligned(lines: Mapping[str, object]) -> str:
     return "\n".join(f"{name:<{width}}  {value}" for name, value in lines.items())
 
 
+def table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def format_loss(loss: float | None) -> str:
     return "not finite" if loss is None else f"{loss:.4f}"
-
-
-def format_rate(rate: float) -> str:
-    return f"{rate:,.{0 if rate >= 10 else 1}f} tokens/s"
 
 
 def describe_usage() -> str:

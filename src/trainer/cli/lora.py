@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.cli.display import aligned, write_result
+from trainer.cli.display import aligned, table, write_result
 from trainer.host import memory
 from trainer.host.faults import explain_fault
 from trainer.host.signals import TIME_LIMIT, StopRequest
@@ -120,8 +120,7 @@ def _table(adapters: list[dict[str, Any]]) -> str:
         records = "-" if each["records"] is None else f"{each['records']:,}"
         note = each["problem"] or each["description"]
         rows.append((each["name"], records, each["state"] + progress, each["file"], note))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table(rows)
 
 
 def _describe_memory(facts: Mapping[str, Any]) -> str:

@@ -1,11 +1,12 @@
 """A click command made from declared settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
 
-from trainer.settings import values
+from trainer.cli.completion import completer, paths
+from trainer.settings import files, values
 from trainer.settings.declare import Declaration, Derived, Settings, flag
 from trainer.settings.errors import InputError, suggest
 
@@ -46,7 +47,8 @@ def describe_default(declaration: Declaration) -> str:
         return ""
     if isinstance(default, bool):
         return "on" if default else "off"
-    return f"{default:g}" if isinstance(default, float) else str(default)
+    unit = "s" * (declaration.parser.placeholder == "TIME")
+    return f"{default:g}{unit}" if isinstance(default, float) else str(default)
 
 
 class SettingsCommand(click.Command):
@@ -58,12 +60,14 @@ class SettingsCommand(click.Command):
         schema: type[Settings],
         callback: Callable[..., None],
         arguments: Sequence[click.Argument] = (),
+        most_used: Sequence[str] = (),
         **described: Any,
     ) -> None:
         self.schema = schema
+        self._most_used = most_used
         self._declared = schema.declarations()
         options = [
-            _option(spelling, declaration)
+            _option(name, spelling, declaration)
             for declaration in self._declared.values()
             for spelling in declaration.spellings
         ]
@@ -87,10 +91,21 @@ class SettingsCommand(click.Command):
             ) from None
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = {"Most used": [self._declared[name] for name in self._most_used]}
         for group, members in grouped(self.schema).items():
-            with formatter.section(group):
-                rows = [(describe_flag(each), _describe(each)) for each in members]
-                formatter.write_dl(rows, col_max=28)
+            groups[group] = [each for each in members if each.name not in self._most_used]
+        preset = self._default_preset()
+        for group, members in groups.items():
+            rows = [(describe_flag(each), _describe(each, preset)) for each in members]
+            if rows:
+                with formatter.section(group):
+                    formatter.write_dl(rows, col_max=28)
+
+    def _default_preset(self) -> dict[str, str]:
+        """What it sets is what a user gets, whatever the declarations say."""
+        name = self._declared["preset"].default if "preset" in self._declared else None
+        entries = files.read_entries(files.presets(str(self.name))[str(name)]) if name else []
+        return {entry.name: entry.text for entry in entries}
 
     def _with_plain_switches(self, args: list[str]) -> list[str]:
         """nanoGPT's scripts write a switch as `--compile=False`."""
@@ -111,8 +126,9 @@ class SettingsCommand(click.Command):
         return plain
 
 
-def _describe(declaration: Declaration) -> str:
-    default, aliases = describe_default(declaration), ", ".join(map(flag, declaration.aliases))
+def _describe(declaration: Declaration, preset: Mapping[str, str]) -> str:
+    default = preset.get(declaration.name) or describe_default(declaration)
+    aliases = ", ".join(map(flag, declaration.aliases))
     notes = [f"default: {default}"] if default not in ("", "off") else []
     notes += [f"also {aliases}"] if aliases else []
     return f"{declaration.help} [{'; '.join(notes)}]" if notes else declaration.help
@@ -122,10 +138,23 @@ def _is_switch(declaration: Declaration) -> bool:
     return declaration.parser is values.SWITCH
 
 
-def _option(spelling: str, declaration: Declaration) -> click.Option:
+def _option(command: str, spelling: str, declaration: Declaration) -> click.Option:
     name = flag(spelling)
+    shared: dict[str, Any] = {
+        "help": declaration.help,
+        "hidden": spelling != declaration.name,  # a shell offers no alias
+        "shell_complete": completer(command, declaration),
+    }
     if _is_switch(declaration):
-        return click.Option([f"{name}/--no-{name[2:]}", spelling], default=None)
+        return click.Option([f"{name}/--no-{name[2:]}", spelling], default=None, **shared)
     if bare := declaration.parser.bare:
-        return click.Option([name, spelling], is_flag=False, flag_value=bare)
-    return click.Option([name, spelling])
+        return click.Option([name, spelling], is_flag=False, flag_value=bare, **shared)
+    return click.Option([name, spelling], **shared)
+
+
+def with_example(help: str, example: str) -> str:
+    return f"{help}\n\n\b\nExample: {example}"
+
+
+def path_argument(name: str, **options: Any) -> click.Argument:
+    return click.Argument([name], shell_complete=paths, **options)

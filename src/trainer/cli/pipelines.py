@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from trainer.cli.options import SettingsCommand
+from trainer.cli.options import SettingsCommand, with_example
 from trainer.settings.continual import ContinualSettings
 from trainer.settings.errors import InputError, suggest
 from trainer.settings.gpt import GptSettings
@@ -27,6 +27,7 @@ class Pipeline:
     task: str  # the class in trainer.pipelines.NAME
     help: str
     example: str
+    most_used: str  # after those of every pipeline
 
 
 PIPELINES = {
@@ -35,32 +36,35 @@ PIPELINES = {
         "GptTask",
         "Pre-train a language model from scratch.",
         "trainer gpt --data books/ --out runs/books --preset cpu_quick",
+        "tokenizer max_steps",
     ),
     "continual": Pipeline(
         ContinualSettings,
         "ContinualTask",
         "Keep training a model over a large token stream.",
         "trainer continual --model runs/books --data corpus/ --out runs/more --preset single_pass",
+        "model epochs learning_rate",
     ),
     "sft": Pipeline(
         SftSettings,
         "SftTask",
         "Fine-tune a whole model on chat or instruction records.",
         "trainer sft --data chats.jsonl --out runs/chats --model Qwen/Qwen3-0.6B",
+        "model epochs learning_rate",
     ),
     "instruct": Pipeline(
         InstructSettings,
         "InstructTask",
         "Teach a base model to answer prompts.",
         "trainer instruct --data questions.csv --out runs/answers --model runs/books",
+        "model epochs learning_rate",
     ),
     "lora": Pipeline(
         LoraSettings,
         "LoraTask",
-        "Train a LoRA adapter, also for a model far larger than memory.\n\n"
-        "With a NAME, it trains on NAME.jsonl in the folder --data, or as adapters.yaml there "
-        "says, into OUT/NAME.",
-        "trainer lora --data chats.jsonl --out runs/chats --preset offload --memory-limit 2GiB",
+        "Train a LoRA adapter, also for a model far larger than memory.",
+        "trainer lora --data chats.jsonl --out runs/chats --memory-limit 2GiB",
+        "model rank memory_limit",
     ),
 }
 
@@ -94,8 +98,9 @@ def pipeline_command(name: str, use: Callable[[Mapping[str, str]], object]) -> S
         pipeline.settings,
         with_name if name == "lora" else partial(with_name, None),
         [click.Argument(["name"], required=False)] if name == "lora" else [],
-        help=f"{pipeline.help}\n\n\b\nExample: {pipeline.example}",
+        f"data out preset {pipeline.most_used} max_time dry_run".split(),
+        help=with_example(pipeline.help, pipeline.example),
         epilog="Each flag is also a variable (TRAINER_MAX_STEPS) and a key in --config "
-        "(max_steps). A preset comes before the defaults shown here. "
+        "(max_steps). Another preset changes the defaults shown here. "
         "To continue a run, give the same command again.",
     )

@@ -18,8 +18,8 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from trainer.cli.display import PlainDisplay, describe_usage, format_loss, format_rate
-from trainer.host.units import format_duration
+from trainer.cli.display import PlainDisplay, describe_usage, format_loss
+from trainer.host.units import format_duration, format_rate
 from trainer.runs.display import Advance
 
 _STYLES = {"warning": "yellow", "error": "red"}

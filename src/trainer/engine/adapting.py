@@ -7,9 +7,10 @@ from trainer.engine.frozen_footprint import frozen_footprint
 from trainer.engine.trial import try_streaming
 from trainer.host.memory import release_freed_memory
 from trainer.models.frozen import empty_model, open_frozen
-from trainer.models.lora import Lora, attach, find_targets
+from trainer.models.lora import Lora, attach, find_targets, of_same_kinds
 from trainer.models.nf4 import require_bitsandbytes
 from trainer.models.source import ModelSource
+from trainer.models.stand_in import frozen_stand_in, whole_stand_in
 from trainer.models.unread import open_unread
 from trainer.settings.lora import LoraSettings
 
@@ -44,4 +45,16 @@ class Adaptation:
             weights = "nf4" if settings.quantize_base == "nf4" else settings.weights
             model = open_frozen(self._source, weights, dtype, settings.device)
         attach(model, self._targets, self.lora, seed)
+        return model
+
+    def build_stand_in(self, settings: LoraSettings, vocab_size: int) -> PreTrainedModel:
+        assert self.footprint.frozen
+        if self.verdict.obstacle:
+            model = whole_stand_in(self._source, vocab_size)
+        else:
+            is_held = settings.weights == "resident" and settings.quantize_base == "none"
+            stored = getattr(torch, self.footprint.frozen.stored_dtype)
+            dtype = getattr(torch, settings.dtype) if is_held else None
+            model = frozen_stand_in(self._source, vocab_size, stored, dtype, settings.device)
+        attach(model, of_same_kinds(model, self._targets), self.lora, seed=0)
         return model

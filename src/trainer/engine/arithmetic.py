@@ -46,6 +46,8 @@ class Arithmetic:
 class Choice:
     arithmetic: Arithmetic
     description: str  # of its use of memory
+    peak_bytes: int
+    allowed_bytes: int
     ceiling: int | None  # for the next plan, if this one turns out too large
 
 
@@ -104,6 +106,8 @@ def choose_arithmetic(
         Arithmetic(device, dtype, threads, compiles, *repeatable, **vars(plan)),
         f"{planner.describe(plan)}: about {format_bytes(planner.peak_bytes(plan))} "
         f"of {format_bytes(planner.allowed)}",
+        planner.peak_bytes(plan),
+        planner.allowed,
         planner.ceiling_below(plan),
     )
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from trainer.engine.loss import Scorer, Shortcuts
 from trainer.engine.trial import Verdict, trial_batch
 from trainer.models import frozen, shrink
 from trainer.models.footprint import Footprint, Frozen, config_footprint
 from trainer.models.layers import layers_of
-from trainer.models.lora import Lora, attach, count_parameters, find_targets, is_meant
+from trainer.models.lora import Lora, attach, count_parameters, find_targets, of_same_kinds
 from trainer.models.matrices import MOST_TILE_ROWS, STREAMING_BYTES, Matrix
 from trainer.models.source import ModelSource
 from trainer.settings.values import ALL_LINEAR
@@ -41,7 +40,8 @@ def frozen_footprint(
         return footprint
     vocabulary = source.config.get_text_config().vocab_size
     logits = 2 * min(vocabulary, MOST_TILE_ROWS) if verdict.shortcuts.fuses_head else 4 * vocabulary
-    widest = max(max(model.get_parameter(f"{name}.weight").shape) for name in _all_linear(model))
+    linear = find_targets(model, ALL_LINEAR)
+    widest = max(max(model.get_parameter(f"{name}.weight").shape) for name in linear)
     kept = _count_activations(source, verdict.shortcuts, lora, targets, longest_row)
     return dataclasses.replace(
         footprint,
@@ -51,10 +51,6 @@ def frozen_footprint(
         scratch_bytes=0,
         slack=_SLACK,
     )
-
-
-def _all_linear(model: PreTrainedModel) -> list[str]:
-    return find_targets(model, ALL_LINEAR)
 
 
 class _Blank(Matrix):
@@ -81,8 +77,7 @@ def _count_activations(
     model = frozen.empty_model(config, source)
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
     frozen.fill(model, lambda name: _Blank(shapes[name]), lambda _: None, "cpu")
-    kinds = sorted({name.rpartition(".")[2] for name in targets})
-    attach(model, [name for name in _all_linear(model) if is_meant(name, kinds)], lora, seed=0)
+    attach(model, of_same_kinds(model, targets), lora, seed=0)
     kept: list[dict[int, Tensor]] = []
 
     def keep(tensor: Tensor) -> None:

@@ -42,6 +42,7 @@ class Learner:
         """`check_stop` raises only in the leader."""
         set_up_torch(arithmetic, task.settings.memory_limit)
         self._task, self._team = task, team
+        self.is_leader = team.is_leader
         self._is_on_gpu = arithmetic.device == "cuda"
         self._dtype: torch.dtype = getattr(torch, arithmetic.dtype)
         self._own_check = check_stop

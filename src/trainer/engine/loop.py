@@ -10,7 +10,8 @@ from functools import partial
 import torch
 
 from trainer.engine.learner import Learner
-from trainer.engine.pace import Pace
+from trainer.engine.pace import Pace, pauses_from
+from trainer.engine.samples import Samples
 from trainer.engine.task import Position, Task
 from trainer.host.signals import StopRequest
 from trainer.runs.checkpoints import Progress
@@ -27,13 +28,20 @@ log = logging.getLogger(__name__)
 
 class Loop:
     def __init__(
-        self, task: Task, learner: Learner, recorder: Recorder, stop: StopRequest, display: Display
+        self,
+        task: Task,
+        learner: Learner,
+        recorder: Recorder,
+        samples: Samples,
+        stop: StopRequest,
+        display: Display,
     ) -> None:
         self._task = task
         self._settings = task.settings
         self._learner = learner
         self._state = learner.state
         self._recorder = recorder
+        self._samples = samples
         self._stop = stop
         self._display = display
         self._pace = Pace()
@@ -61,8 +69,7 @@ class Loop:
             if not (is_unplanned and (self._learner.is_updating or self._learner.is_sharded)):
                 state.on_leader(partial(recorder.save, progress, state.save_checkpoint))
             raise
-        declared = self._settings.declarations()
-        state.on_leader(partial(recorder.finish, progress, state.save_result, declared))
+        state.on_leader(partial(recorder.finish, progress, state.save_result))
 
     def _step(self, before: Progress, *, is_first: bool) -> Progress:
         started = time.perf_counter()
@@ -81,10 +88,10 @@ class Loop:
         is_bad = progress.grad_norm is None or not self._is_sane(progress, progress.loss)
         progress.bad_steps = before.bad_steps + 1 if is_bad else 0
         if not may_compile:  # that step says nothing about the pace
-            eta = self._eta(progress.step)
-            self._display.stepped(
-                progress.step, self._task.steps, progress.loss, self._pace.rate, eta
-            )
+            step, rate, eta = progress.step, self._pace.rate, self._eta(progress.step)
+            self._display.stepped(step, self._task.steps, progress.loss, rate, eta)
+            if self._learner.is_leader:
+                self._recorder.reporter.stepped(step, rate, eta)
         return progress
 
     def _conclude(self, progress: Progress) -> None:
@@ -97,6 +104,8 @@ class Loop:
         losses = self._evaluate(step) if is_due else {}
         if is_last and not self._ends_well(progress, losses):
             raise _diverged(step, "the final loss is")
+        if is_due and self._learner.is_leader and not progress.bad_steps:
+            self._samples.offer(step)
         self._state.on_leader(partial(self._record, progress, position, losses, is_due=is_due))
 
     def _record(
@@ -154,18 +163,8 @@ class Loop:
         return is_finite and not is_stuck and self._is_sane(progress, last_loss)
 
     def _eta(self, step: int) -> float:
-        steps = self._task.steps
-
-        def times_left(interval: int) -> int:
-            return (steps - 1) // interval - (step - 1) // interval + 1
-
-        evaluations = times_left(self._settings.eval_interval or steps)
-        saves = times_left(self._settings.save_interval)
-        if self._task.steps_per_epoch:
-            epoch_ends = times_left(self._task.steps_per_epoch) - 1
-            evaluations += epoch_ends
-            saves += epoch_ends * self._settings.save_each_epoch
-        return self._pace.eta(steps - step, evaluations, saves, self._task.evaluation_tokens)
+        task = self._task
+        return self._pace.eta(task.steps - step, *pauses_from(step, task), task.evaluation_tokens)
 
 
 def _is_multiple(step: int, interval: int | None) -> bool:

@@ -1,8 +1,29 @@
 """How fast a run goes, and when it will end."""
 
+import math
 from collections import deque
 
+from trainer.engine.task import Task
+
 _RECENT_STEPS = 200
+
+
+def pauses_from(step: int, task: Task) -> tuple[int, int]:
+    """How many evaluations and saves are due from the end of that step on."""
+    settings, steps, epoch = task.settings, task.steps, task.steps_per_epoch
+
+    def before_last(interval: int) -> int:
+        return (steps - 1) // interval - (step - 1) // interval
+
+    def times(first: int | None, second: int | None) -> int:
+        first, second = first or steps, second or steps
+        return 1 + before_last(first) + before_last(second) - before_last(math.lcm(first, second))
+
+    evaluations = times(settings.eval_interval, epoch)
+    # A segment ends with a save too.
+    each_segment = epoch and task.position(1).segment and epoch * getattr(settings, "epochs", 1)
+    saves = times(settings.save_interval, epoch if settings.save_each_epoch else each_segment)
+    return evaluations, max(saves, evaluations * settings.always_save_checkpoint)
 
 
 class Pace:

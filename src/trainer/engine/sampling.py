@@ -36,6 +36,13 @@ class Writer:
         end_id = self._tokenizer.backend.token_to_id(chat.end_token)
         return self._write(self._tokenizer.encode(prompt).tolist(), end_id)
 
+    def reply(self, prompt: str, *, as_chat: bool) -> str:
+        """With the prompt before it."""
+        if not as_chat:
+            return prompt + self.continue_text(prompt)[0]
+        prompt = prompt or "Hello"
+        return f"> {prompt}\n{self.answer([{'role': 'user', 'content': prompt}])[0]}"
+
     def _write(self, ids: list[int], end_id: int | None) -> tuple[str, bool]:
         with self._display.working("Writing", self._sampling.max_new_tokens) as advance:
             new = generate(self._model, ids, self._sampling, self._tokenizer.size, end_id, advance)

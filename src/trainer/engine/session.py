@@ -5,20 +5,16 @@ import logging
 import time
 from contextlib import suppress
 
-import torch
-
-from trainer.data.tokenizer import Tokenizer
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
-from trainer.engine.sampling import Writer
+from trainer.engine.samples import Samples
 from trainer.engine.task import Task
 from trainer.host import devices, environment, monitor
 from trainer.host.faults import explain_fault
 from trainer.host.memory import MemoryGuard
 from trainer.host.signals import TIME_LIMIT, StopRequest
 from trainer.host.team import Team
-from trainer.models.generate import Sampling
 from trainer.runs.checkpoints import Progress
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder
@@ -46,17 +42,18 @@ class Session:
 
     def train(self, start: Start, found: Manifest | None) -> None:
         """`found` is the manifest that was in the folder when `start` was decided."""
-        settings = self.task.settings
         learner = self._restored_learner(start)
-        recorder = Recorder(self.folder, start, self._manifest())
-        loop = Loop(self.task, learner, recorder, self.stop, self.display)
+        recorder = Recorder(self.folder, start, self._manifest(), self.task.settings.declarations())
+        samples = Samples(self.task, learner, recorder.reporter, self.stop.launched)
+        loop = Loop(self.task, learner, recorder, samples, self.stop, self.display)
         if not self.team.is_leader:
             learner.state.on_leader(lambda: None)
             loop.run(self.team.share(Progress()))
             return
         with self.stop.when_checked(), monitor.sampling(devices.gpu_id(self.arithmetic.device)):
             progress = self.team.share(self._begin(recorder, learner, found))
-            show_start(self.display, self.folder, recorder.manifest, self.task.summary)
+            show_start(self.display, self.folder, recorder.manifest)
+            recorder.trackers.start(self.task.settings.trackers)
             self._start_the_clock()
             try:
                 loop.run(progress)
@@ -71,13 +68,11 @@ class Session:
             finally:
                 self.stop.deadline = None
                 seconds = time.monotonic() - self.stop.launched
+                has_finished = recorder.manifest.status == "finished"
+                recorder.trackers.close(lambda: self.stop.is_requested or not has_finished)
                 if recorder.manifest.status in ("finished", "stopped"):
                     show_end(self.display, self.folder, recorder.manifest, seconds)
-        if settings.sample_tokens and learner.is_sharded:
-            log.warning("No sample: the model is sharded. `trainer sample` gives one.")
-        elif settings.sample_tokens and self.task.tokenizer:
-            with torch.compiler.set_stance("force_eager"):
-                self._show_sample(learner, self.task.tokenizer)
+        samples.show_last(self.display)
 
     def _begin(self, recorder: Recorder, learner: Learner, found: Manifest | None) -> Progress:
         self._claim(found)
@@ -98,22 +93,6 @@ class Session:
             ending.message.partition("\n")[0], is_failure=ending.kind != "stopped"
         )
         return begun[0]
-
-    def _show_sample(self, learner: Learner, tokenizer: Tokenizer) -> None:
-        settings = self.task.settings
-        prompt = settings.sample_prompt
-        sampling = Sampling(settings.sample_tokens, settings.seed)
-        writer = Writer(learner.model, tokenizer, sampling, self.display)
-        try:
-            if self.task.is_of_records and tokenizer.chat_templates:
-                prompt = prompt or "Hello"
-                text = f"> {prompt}\n{writer.answer([{'role': 'user', 'content': prompt}])[0]}"
-            else:
-                text = prompt + writer.continue_text(prompt)[0]
-        except TrainerError as error:  # the run has finished all the same
-            log.warning("No sample: %s", error)
-        else:
-            self.display.sample(text)
 
     def _restored_learner(self, start: Start) -> Learner:
         is_on_cpu = self.arithmetic.device == "cpu"
@@ -147,6 +126,8 @@ class Session:
                 gpu, devices.cpu_kernels(), self.arithmetic.threads, self.team.size
             ),
             recipe_checks=recipe_checks(settings.recipe(settings.as_dict())),
+            steps=self.task.steps,
+            summary=dict(self.task.summary),
         )
 
     def _claim(self, found: Manifest | None) -> None:

@@ -48,6 +48,8 @@ class Task(ABC):
 
     settings: TrainSettings  # with what only the data could settle filled in
     steps: int
+    tokens: int  # in all the steps
+    passes: float  # over the data
     inputs: Mapping[str, Any]  # hashes, which must match for a run to go on
     vocab_size: int
     tokenizer: Tokenizer | None
@@ -71,6 +73,12 @@ class Task(ABC):
     @abstractmethod
     def build_model(self) -> "PreTrainedModel":
         """The model before step 1. What is trained, and saved, is what requires a gradient."""
+
+    def build_stand_in(self, vocab_size: int) -> "PreTrainedModel":
+        """To be timed: as `build_model`, but of few layers, and with no weights read."""
+        from trainer.models.stand_in import whole_stand_in
+
+        return whole_stand_in(self.source, vocab_size)
 
     @abstractmethod
     def batches(self, step: int, passes: Passes) -> Iterable[Batch]:

@@ -15,21 +15,25 @@ _PACKAGES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "dat
 
 def describe(gpu: str | None, kernels: str, threads: int, processes: int) -> dict[str, Any]:
     """Only named facts are recorded, never the process's variables, which may hold secrets."""
-    packages = {"trainer-images": __version__}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            packages[name] = metadata.version(name)
     return {
         "image": image_name(),
         "commit": os.environ.get("TRAINER_COMMIT") or None,
         "python": platform.python_version(),
-        "packages": packages,
+        "packages": packages(),
         "cpu": cpu_name(),
         "cpu_kernels": kernels,
         "gpu": gpu,
         "threads": threads,
         "processes": processes,
     }
+
+
+def packages() -> dict[str, str]:
+    versions = {"trainer-images": __version__}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def what_decides_rounding(described: dict[str, Any], *, portable: bool) -> dict[str, Any]:

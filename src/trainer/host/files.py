@@ -40,9 +40,13 @@ def sync(path: Path) -> None:
 
 
 def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
     partial = _hidden(path, _PARTIAL)
     try:
-        partial.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="replace")
         sync(partial)
         partial.replace(path)
     finally:

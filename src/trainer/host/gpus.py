@@ -4,6 +4,8 @@ import ctypes
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from trainer.settings.errors import InputError
 from trainer.settings.training import image_name
@@ -46,6 +48,20 @@ def why_none_is_visible(built_for: str) -> InputError:
         + ("." if hidden is None else f": CUDA_VISIBLE_DEVICES is {hidden!r}."),
         f"Check nvidia-smi, and give a container --gpus all. {_OR_CPU}",
     )
+
+
+def driver_version() -> str | None:
+    """Its own where the kernel tells, and else that of the CUDA which it runs."""
+    try:
+        driver, version = ctypes.CDLL(_DRIVER), ctypes.c_int()
+    except OSError:
+        return None
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    cuda = f"for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+    with suppress(OSError):
+        if own := re.search(r"\d{3}\.[\d.]+", Path("/proc/driver/nvidia/version").read_text()):
+            return f"{own[0]}, {cuda}"
+    return cuda
 
 
 def require_new_enough(name: str, capability: tuple[int, int], built_for: Sequence[str]) -> None:

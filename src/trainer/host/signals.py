@@ -71,6 +71,10 @@ class StopRequest:
         if self.step >= self.last_step or self.has_parted():
             raise Stopped(REPLAY)
 
+    @property
+    def is_requested(self) -> bool:
+        return self._reason is not None
+
     def take_save_request(self) -> bool:
         if not self._wants_save:
             return False

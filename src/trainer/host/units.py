@@ -25,5 +25,9 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / 86400:,.1f} days"
 
 
+def format_rate(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 10 else 1}f} tokens/s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -18,7 +18,7 @@ _PARTS = (PREPARED, HASHES, "tmp", "huggingface", "inductor", "triton")
 
 def require_writable(folder: Path, flag: str = "--out") -> None:
     """Refuse a folder that could not be written or made. Touches nothing."""
-    existing = _nearest_existing(folder)
+    existing = nearest_existing(folder)
     if not existing.is_dir():
         raise InputError(f"{flag} {folder}: {existing} is a file, not a folder.")
     if os.access(existing, os.W_OK | os.X_OK):
@@ -51,7 +51,7 @@ def data_remedy(path: Path) -> str:
 
 def free_bytes(folder: Path) -> int | None:
     """None on a volume that does not say."""
-    volume = os.statvfs(_nearest_existing(folder))
+    volume = os.statvfs(nearest_existing(folder))
     blocks = volume.f_bfree if os.getuid() == 0 else volume.f_bavail
     return blocks * volume.f_frsize if volume.f_blocks else None
 
@@ -68,7 +68,7 @@ def cache_folder(out: Path | None = None) -> Iterator[Path]:
 
     Where there is no lasting cache it is a folder inside `out`, or without `out` a temporary one.
     """
-    shared = _shared_cache()
+    shared = lasting_cache()
     if shared is not None:
         yield _adopt(shared)
     elif out is not None:
@@ -92,14 +92,14 @@ def scratch_folder(*, roomy: bool = False) -> Iterator[Path]:
         yield Path(temporary)
 
 
-def _shared_cache() -> Path | None:
+def lasting_cache() -> Path | None:
     if image_name():
         folder = Path("/cache")
         if not is_mounted(folder):
             return None
     else:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainer")
-    if not (folder.is_absolute() and os.access(_nearest_existing(folder), os.W_OK)):
+    if not (folder.is_absolute() and os.access(nearest_existing(folder), os.W_OK)):
         return None
     # On a shared volume, what another user has made is closed to this one.
     is_taken = any(
@@ -124,7 +124,7 @@ def _adopt(cache: Path) -> Path:
 @contextmanager
 def _undone_on_bad_input(cache: Path) -> Iterator[None]:
     """Bad input must leave --out as it was, although it may show only once text is prepared."""
-    existing = _nearest_existing(cache)
+    existing = nearest_existing(cache)
     prepared_before = set(cache.glob(f"{PREPARED}/*"))
     try:
         yield
@@ -141,5 +141,5 @@ def _undone_on_bad_input(cache: Path) -> Iterator[None]:
         raise
 
 
-def _nearest_existing(path: Path) -> Path:
+def nearest_existing(path: Path) -> Path:
     return next(part for part in (path, *path.parents) if os.path.lexists(part) or not part.name)

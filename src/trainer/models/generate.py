@@ -1,5 +1,7 @@
 """Sampling text, for as long as asked: past the model's context the window slides."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -19,6 +21,7 @@ class Sampling:
     temperature: float = 0.8
     top_k: int = 200
     top_p: float = 1.0
+    max_seconds: float = math.inf
 
 
 class _KnownTokensOnly(LogitsProcessor):
@@ -61,8 +64,10 @@ def generate(
         }
     torch.manual_seed(sampling.seed)
     context = context_length(model.config)
-    ids = list(prompt)
+    ids, deadline = list(prompt), time.monotonic() + sampling.max_seconds
     while (left := sampling.max_new_tokens - len(ids) + len(prompt)) > 0:
+        if deadline < math.inf and (seconds := deadline - time.monotonic()) <= 0:
+            break
         # A full window drops its oldest quarter, so that it is not read anew for each token.
         window = ids if len(ids) <= context else ids[-(context - context // 4) :]
         inputs = torch.tensor([window], device=model.device)
@@ -72,6 +77,7 @@ def generate(
             max_new_tokens=min(left, context + 1 - len(window)),
             logits_processor=LogitsProcessorList([_KnownTokensOnly(vocab_size, advance)]),
             eos_token_id=ends or None,
+            max_time=seconds if deadline < math.inf else None,
             **options,
         )
         ids += output[0, len(window) :].tolist()

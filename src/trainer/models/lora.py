@@ -91,6 +91,12 @@ def find_targets(model: PreTrainedModel, target_modules: str) -> list[str]:
     return [name for name in linear if is_meant(name, wanted)]
 
 
+def of_same_kinds(model: PreTrainedModel, targets: Sequence[str]) -> list[str]:
+    """In a copy with fewer layers than the model that `targets` are of."""
+    kinds = sorted({name.rpartition(".")[2] for name in targets})
+    return [name for name in find_targets(model, ALL_LINEAR) if is_meant(name, kinds)]
+
+
 def is_meant(name: str, target_modules: Sequence[str]) -> bool:
     return any(f".{name}".endswith(f".{each}") for each in target_modules)
 

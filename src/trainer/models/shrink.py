@@ -46,10 +46,14 @@ def shrunken(config: PretrainedConfig) -> PretrainedConfig:
             if isinstance(getattr(part, name, None), int):
                 _set(part, name, min(getattr(part, name), most))
         if (getattr(part, "vocab_size", None) or 0) > _VOCABULARY:
-            part.vocab_size = _VOCABULARY
-            for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
-                _set(part, name, getattr(part, name, None) and 0)
+            set_vocabulary(part, _VOCABULARY)
     return config
+
+
+def set_vocabulary(config: Any, size: int) -> None:
+    config.vocab_size = size
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        _set(config, name, getattr(config, name, None) and 0)
 
 
 def _parts(config: PretrainedConfig) -> list[Any]:

@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ from trainer.host.portable import is_pinned
 from trainer.host.signals import StopRequest
 from trainer.host.team import Team
 from trainer.models.source import ModelSource
-from trainer.runs.display import Display
+from trainer.runs import trackers
+from trainer.runs.display import Display, Stopwatch
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
 from trainer.runs.restart import Restart, Start, changed_inputs
@@ -33,7 +35,9 @@ from trainer.settings.training import TrainSettings, image_name
 
 if TYPE_CHECKING:
     from trainer.engine.arithmetic import Choice
+    from trainer.engine.forecast import Forecast
     from trainer.engine.loss import Shortcuts
+    from trainer.pipelines.final_export import FinalExport
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +65,26 @@ class Expected:
 
 
 @dataclass(frozen=True)
+class Preview:
+    resolved: Resolved[TrainSettings]  # as the run would settle them
+    summary: Mapping[str, str]
+    forecast: "Forecast"
+    processes: int
+
+
+@dataclass(frozen=True)
+class _Opened:
+    """The inputs have been read and checked."""
+
+    resolved: Resolved[TrainSettings]
+    context: Context
+    task: Task
+    start: Start
+    found: Manifest | None
+    export: "FinalExport | None"
+
+
+@dataclass(frozen=True)
 class Attempt:
     pipeline: type[Task]
     folder: RunFolder
@@ -69,64 +93,49 @@ class Attempt:
     display: Display
     expected: Expected | None = None
 
-    def lead(self, given: Resolved[TrainSettings], ceiling: int | None) -> Resolved[TrainSettings]:
-        folder, team, is_dry = self.folder, self.team, given.settings.dry_run
-        if folder.lock.path.exists() and not is_dry:
+    def lead(self, given: Resolved[TrainSettings], ceiling: int | None) -> None:
+        folder = self.folder
+        if folder.lock.path.exists():
             folder.lock.acquire()
-        restart = Restart(folder, given.command, given.settings)
-        parent = restart.parent
-        resolved = with_shape_of(parent.manifest, given) if parent else given
-        restart.check_settings(resolved.settings)
-        before, settings = restart.settings_before, resolved.settings
         self.stop.last_step = (self.expected and self.expected.last_step) or math.inf
-        if team.size == 1:
-            share_cores_if_short(settings.threads or before.get("threads"))
-        with volumes.cache_folder(None if is_dry else folder.path) as cache:
-            from trainer.engine.arithmetic import choose_arithmetic, choose_device
-
-            device = choose_device(resolved, before)
-            trusted = getattr(settings, "trust_remote_code", False)
-            saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
-            context = Context(device, cache, saved, before, restart.inputs_before, self.display)
-            task, context = self._open_task(resolved, context)
-            fixed = {key: each for key, each in task.inputs.items() if key not in task.grown_inputs}
-            start = restart.decide(task.settings, fixed, task.steps)
-            export = None
-            if settings.export != "none":
-                from trainer.pipelines.final_export import plan_export
-
-                export = plan_export(resolved.command, task)
-            if start.is_finished and not is_dry:
+        with self._opened(given, self.display) as opened:
+            resolved, task, start = opened.resolved, opened.task, opened.start
+            if start.is_finished:
                 log.info("This run has finished already: its model is in %s.", folder.model)
-                team.share(None)
+                self.team.share(None)
             else:
-                _check_start(start, task, folder)
-                folder.require_no_way_out()
-                settings.warn_of_idle(team.size)
-                choice = choose_arithmetic(resolved, task, device, before, team, ceiling)
-                settled = dataclasses.replace(
-                    choice.arithmetic.applied_to(task.settings),
-                    processes=team.local_size,
-                    nodes=team.size // team.local_size,
-                )
-                if is_dry:
-                    if task.footprint.frozen or team.size > 1:
-                        log.info("The plan: %s.", choice.description)
-                    return dataclasses.replace(resolved, settings=settled)
-                require_room(task, folder, start.step)
-                recipe = settings.recipe(given.settings.as_dict())
+                choice, settled = self._settle(opened, ceiling)
+                recipe = resolved.settings.recipe(given.settings.as_dict())
+                saved = opened.context.parent
                 unread = saved and dataclasses.replace(saved)  # what it has cached may not travel
-                context = dataclasses.replace(context, parent=unread, display=Display())
+                context = dataclasses.replace(opened.context, parent=unread, display=Display())
                 briefing = Briefing(
                     recipe, resolved, context, settled, task.inputs, task.shortcuts, choice, start
                 )
                 self.stop.step = start.step
                 if self.expected is None:
                     folder.replay_marker.unlink(missing_ok=True)
-                self._train(task, team.share(briefing), restart.found)
-            if export:
-                export.write(folder, self.stop, self.display)
-        return resolved
+                self._train(task, self.team.share(briefing), opened.found)
+            if opened.export:
+                opened.export.write(folder, self.stop, self.display)
+
+    def preview(self, given: Resolved[TrainSettings]) -> Preview:
+        """All the checks of `lead`, and no change to --out."""
+        reading = Stopwatch(self.display)
+        with self._opened(given, reading) as opened:
+            from trainer.engine.forecast import forecast
+
+            task, team = opened.task, self.team
+            choice, task.settings = self._settle(opened, None)
+            trackers.installed(task.settings.trackers)
+            if self.folder.lock.is_live():
+                log.warning("A run is live in %s, and this one would exit 1.", self.folder.path)
+            # The real run finds the data in the cache, where that lasts.
+            launched = self.stop.launched + reading.seconds * bool(volumes.lasting_cache())
+            with self.display.working("Timing this machine", None):
+                plan = forecast(task, choice, team, self.folder, opened.start, launched)
+        resolved = dataclasses.replace(opened.resolved, settings=task.settings)
+        return Preview(resolved, {**task.summary, "memory": choice.description}, plan, team.size)
 
     def follow(self, own: Resolved[TrainSettings]) -> None:
         """After the leader, so that each download and each preparing is done once."""
@@ -162,6 +171,51 @@ class Attempt:
             if task.shortcuts != briefing.shortcuts:  # the processes would wait for each other
                 raise _differs("the model's trial came out otherwise than on node 0")
             self._train(task, briefing, None)
+
+    @contextmanager
+    def _opened(self, given: Resolved[TrainSettings], display: Display) -> Iterator[_Opened]:
+        restart = Restart(self.folder, given.command, given.settings)
+        parent = restart.parent
+        resolved = with_shape_of(parent.manifest, given) if parent else given
+        restart.check_settings(resolved.settings)
+        before, settings = restart.settings_before, resolved.settings
+        if self.team.size == 1:
+            share_cores_if_short(settings.threads or before.get("threads"))
+        with volumes.cache_folder(None if settings.dry_run else self.folder.path) as cache:
+            from trainer.engine.arithmetic import choose_device
+
+            device = choose_device(resolved, before)
+            trusted = getattr(settings, "trust_remote_code", False)
+            saved = ModelSource(parent.path, parent.manifest, None, trusted) if parent else None
+            context = Context(device, cache, saved, before, restart.inputs_before, display)
+            task, context = self._open_task(resolved, context)
+            fixed = {key: each for key, each in task.inputs.items() if key not in task.grown_inputs}
+            start = restart.decide(task.settings, fixed, task.steps)
+            export = None
+            if settings.export != "none":
+                from trainer.pipelines.final_export import plan_export
+
+                export = plan_export(resolved.command, task)
+            yield _Opened(resolved, context, task, start, restart.found, export)
+
+    def _settle(self, opened: _Opened, ceiling: int | None) -> tuple["Choice", TrainSettings]:
+        """How the run is to be computed. Refuses what cannot fit."""
+        from trainer.engine.arithmetic import choose_arithmetic
+
+        task, team, context = opened.task, self.team, opened.context
+        _check_start(opened.start, task, self.folder)
+        self.folder.require_no_way_out()
+        task.settings.warn_of_idle(team.size)
+        choice = choose_arithmetic(
+            opened.resolved, task, context.device, context.settings_before, team, ceiling
+        )
+        if not opened.start.is_finished:
+            require_room(task, self.folder, opened.start.step)
+        return choice, dataclasses.replace(
+            choice.arithmetic.applied_to(task.settings),
+            processes=team.local_size,
+            nodes=team.size // team.local_size,
+        )
 
     def _open_task(
         self, resolved: Resolved[TrainSettings], context: Context

@@ -86,12 +86,14 @@ class ContinualTask(Task):
             "stream": stream.record,
         }
         self.footprint = base_model.footprint_of(source, seq_len)
+        self.tokens = self.steps * step_tokens
+        self.passes = self.tokens / sum(sizes)
         self.summary = {
             "model": f"{source.name}: {self.footprint.parameters:,} parameters, context {seq_len}",
             "data": f"{sum(sizes):,} training tokens in {counted(segments.count, 'segment')}, and "
             f"{len(stream.val):,} validation tokens",
             "length": f"{counted(self.steps, 'step')} of {step_tokens:,} tokens, "
-            f"{self.steps * step_tokens / sum(sizes):,.2f} passes over the data",
+            f"{self.passes:,.2f} passes over the data",
         }
         last = segments.at(self.steps)
         seen = (self.steps - last.steps_before) * step_tokens

@@ -1,5 +1,6 @@
 """`trainer gpt`: pre-train a language model from scratch."""
 
+import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -61,6 +62,8 @@ class GptTask(Task):
         self.validation_key = f"{self.inputs['val_data']}:{windows}x{settings.seq_len}"
         self.footprint = gpt_footprint(settings, settings.seq_len, self.vocab_size)
         step_tokens = settings.sequences_per_step * settings.seq_len
+        self.tokens = self.steps * step_tokens
+        self.passes = self.tokens / len(data.train.tokens)
         self.summary = {
             "model": f"{settings.arch}, {counted(settings.n_layer, 'layer')}, "
             f"{counted(settings.n_head, 'head')}, width {settings.n_embd}, "
@@ -69,7 +72,7 @@ class GptTask(Task):
             f"{len(data.val.tokens) if data.val else 0:,} validation tokens, "
             f"a vocabulary of {self.vocab_size:,}",
             "length": f"{self.steps:,} steps of {step_tokens:,} tokens, "
-            f"{self.steps * step_tokens / len(data.train.tokens):,.2f} passes over the data",
+            f"{self.passes:,.2f} passes over the data",
         }
 
     def build_model(self) -> "PreTrainedModel":
@@ -78,6 +81,12 @@ class GptTask(Task):
         end_id = self.tokenizer.end_id if self.tokenizer else None
         settings = self.settings
         return build_model(settings, settings.seq_len, self.vocab_size, end_id, settings.seed)
+
+    def build_stand_in(self, vocab_size: int) -> "PreTrainedModel":
+        from trainer.models.build import build_model
+
+        shape = dataclasses.replace(self.settings, n_layer=min(2, self.settings.n_layer))
+        return build_model(shape, shape.seq_len, vocab_size, None, shape.seed)
 
     def batches(self, step: int, passes: Passes) -> Iterable[Batch]:
         count, windows = self.settings.sequences_per_step, self._windows["train_loss"]

@@ -13,7 +13,7 @@ from trainer.host.portable import pin_this_process
 from trainer.host.signals import StopRequest
 from trainer.host.team import Team
 from trainer.models.source import find_model
-from trainer.pipelines.attempt import Attempt, Expected, with_shape_of
+from trainer.pipelines.attempt import Attempt, Expected, Preview, with_shape_of
 from trainer.pipelines.restarts import with_restarts
 from trainer.pipelines.torchrun import count_processes, run_under_torchrun
 from trainer.runs.display import Display
@@ -33,26 +33,36 @@ def launch(
     stop: StopRequest,
     display: Display,
     expected: Expected | None = None,
-) -> Resolved[TrainSettings]:
-    """Train, or under --dry-run stop short of it. Returns the settings as they were settled."""
-    settings, folder = resolved.settings, RunFolder(Path(resolved.settings.out))
+) -> None:
+    resolved, team, is_pinned_in_time = _set_out(resolved)
+    folder = RunFolder(Path(resolved.settings.out))
+    attempt = partial(Attempt(pipeline, folder, team, stop, display, expected).lead)
+    if team.size > 1 or not is_pinned_in_time:
+        attempt = partial(run_under_torchrun, team.local_size, stop, expected)
+    stop.segments_left = getattr(resolved.settings, "max_segments", None)
+    try:
+        with_restarts(attempt, resolved, folder, stop, display)
+    finally:
+        folder.lock.release()
+
+
+def preview(
+    pipeline: type[Task], resolved: Resolved[TrainSettings], stop: StopRequest, display: Display
+) -> Preview:
+    resolved, team, _ = _set_out(resolved)
+    folder = RunFolder(Path(resolved.settings.out))
+    return Attempt(pipeline, folder, team, stop, display).preview(resolved)
+
+
+def _set_out(resolved: Resolved[TrainSettings]) -> tuple[Resolved[TrainSettings], Team, bool]:
+    settings = resolved.settings
     if settings.node_rank == 0:
         _check_out(settings)
     if settings.export == "none" and resolved.is_given("quantize"):
         log.warning("--quantize does nothing without --export gguf.")
     before = _settings_before(settings)
     resolved, is_in_time = pin_cpu(resolved, before)
-    team = Team(count_processes(resolved, before), settings.nodes)
-    attempt = partial(Attempt(pipeline, folder, team, stop, display, expected).lead)
-    if settings.dry_run:
-        return attempt(resolved, None)
-    if team.size > 1 or not is_in_time:
-        attempt = partial(run_under_torchrun, team.local_size, stop, expected)
-    stop.segments_left = getattr(settings, "max_segments", None)
-    try:
-        return with_restarts(attempt, resolved, folder, stop, display)
-    finally:
-        folder.lock.release()
+    return resolved, Team(count_processes(resolved, before), settings.nodes), is_in_time
 
 
 def pin_cpu(

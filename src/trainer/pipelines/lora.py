@@ -71,6 +71,9 @@ class LoraTask(TuningTask):
         _show_memory("opening the model")
         return model
 
+    def build_stand_in(self, vocab_size: int) -> "PreTrainedModel":
+        return self._adaptation.build_stand_in(self.settings, vocab_size)
+
     @property
     def layout(self) -> ModelFolder:
         from trainer.export.adapter import AdapterFolder

@@ -89,7 +89,7 @@ def run_under_torchrun(
     expected: Expected | None,
     resolved: Resolved[TrainSettings],
     ceiling: int | None,
-) -> Resolved[TrainSettings]:
+) -> None:
     """Returns or raises as the run would have in this process."""
     settings = resolved.settings
     sources = dict(resolved.sources)
@@ -112,7 +112,6 @@ def run_under_torchrun(
     stop.how_to_continue = ending.how_to_continue or stop.how_to_continue
     if error := ending.error:
         raise error
-    return resolved
 
 
 def _options(settings: TrainSettings, processes: int) -> list[str]:

@@ -81,13 +81,16 @@ class TuningTask(Task):
         self.vocab_size = max(source.config.get_text_config().vocab_size, self.tokenizer.size)
         report = train.examples.report
         unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
+        epochs, steps = divmod(self.steps, self.steps_per_epoch)
+        self.passes = epochs + steps * settings.sequences_per_step / len(self._train)
+        self.tokens = round(self.passes * self._train.tokens)
         self.summary = {
             "model": f"{source.name}: {self.footprint.parameters:,} parameters",
             "records": f"{report.kept:,} of {report.records:,} kept, as {report.shape}{unused}",
             "data": f"{len(self._train):,} to train and {len(self._val):,} to validate; loss on "
             f"{report.trained_tokens:,} of {report.tokens:,} tokens",
             "length": f"{counted(self.steps, 'step')} of {settings.sequences_per_step} records, "
-            f"{self.steps / self.steps_per_epoch:.2f} passes over them",
+            f"{self.passes:.2f} passes over them",
         }
 
     def find_saved(self, resolved: Resolved[Any], context: Context) -> ModelSource | None:

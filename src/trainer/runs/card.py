@@ -1,17 +1,14 @@
 """A result's model card. It names no folder and no time, so equal runs have equal cards."""
 
-import json
 import re
-import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 
+from trainer.runs.command_line import Shorten, command_line
 from trainer.runs.manifest import Manifest
-from trainer.settings import values
-from trainer.settings.declare import Declaration, Kind, flag
+from trainer.settings.declare import Declaration, Kind
 
 CARD = "README.md"
 _HASHED = {
@@ -27,17 +24,6 @@ _LOSSES = {
     "val_loss": "Validation loss",
     "probe_loss": "Probe loss",
 }
-# The first three are replaced by the run's origin; recomputing changes no result.
-_NOT_AS_GIVEN = (
-    "resume",
-    "reset_optimizer",
-    "reset_step",
-    "gradient_checkpointing",
-    "recomputed_layers",
-)
-_LINE = 96
-
-Shorten = Callable[[str], str]
 
 
 def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
@@ -73,6 +59,7 @@ def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
     notes = [f"It ran on {machine['gpu'] or machine['cpu']}{image}, with {versions}."]
     if len(run.arithmetic) > 1:
         notes.append("Earlier steps were computed otherwise, which changes rounding: see run.json.")
+    command = command_line(run, declared, short)
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {'An adapter' if run.pipeline == 'lora' else 'A model'} from `trainer {run.pipeline}`",
@@ -80,10 +67,8 @@ def model_card(run: Manifest, declared: Mapping[str, Declaration]) -> str:
         "## SHA-256",
         "\n".join(f"- {label}: `{digest}`" for label, digest in hashes.items()),
         "## Settings",
-        _promise(run),
-        _fenced(
-            _wrapped(["trainer", run.pipeline, *_flags(run, declared, short), "--out=reproduced"])
-        ),
+        command.promise,
+        _fenced(command.text),
         "\n".join(notes),
     ]
     return "\n\n".join(sections) + "\n"
@@ -102,50 +87,6 @@ def merged_card(card: str, quantize: str | None) -> str:
     return merged + note if changes else card
 
 
-def _promise(run: Manifest) -> str:
-    if len(run.inputs.get("stream", {}).get("parts", ())) > 1:
-        return (
-            "Its data grew on the way, and this command ran after each addition. run.json gives "
-            "the size of each part."
-        )
-    if run.origins:
-        return (
-            f"It went on from step {run.origins[-1]['step']:,} of an earlier run, whose settings "
-            "are under `origins` in run.json. From that checkpoint, this command reproduces it."
-        )
-    return "This command reproduces it, in a folder that holds the files that it names."
-
-
-def _flags(run: Manifest, declared: Mapping[str, Declaration], short: Shorten) -> Iterator[str]:
-    names = [name for name, each in declared.items() if each.kind is not Kind.FREE]
-    chosen = {name: run.settings[name] for name in ("preset", *names) if name not in _NOT_AS_GIVEN}
-    chosen |= {
-        name: True
-        for name in ("trust_remote_code", "allow_partial_weights")
-        if run.settings.get(name)
-    }
-    if run.settings["processes"] * run.settings["nodes"] == 1:
-        chosen |= dict.fromkeys(("nodes", "parallel"))
-    if run.origins:
-        origin = run.origins[-1]
-        chosen["resume"] = f"step-{origin['step']:08d}"
-        chosen |= {name: True for name in ("reset_optimizer", "reset_step") if origin[name]}
-    for name, value in chosen.items():
-        if isinstance(value, bool):
-            yield flag(name if value else f"no_{name}")
-        elif value is not None:
-            yield f"{flag(name)}={shlex.quote(_text(name, value, declared[name], short))}"
-
-
-def _text(name: str, value: Any, declaration: Declaration, short: Shorten) -> str:
-    if name == "model_factory":
-        place, _, function = value.rpartition(":")
-        return f"{short(place)}:{function}"
-    if declaration.parser in (values.PATH, values.TOKENIZER):
-        return short(value)
-    return json.dumps(value) if isinstance(value, Mapping) else str(value)
-
-
 def _short_names(run: Manifest, declared: Mapping[str, Declaration]) -> Shorten:
     """A card gets published, so of an absolute path it keeps only what tells it from the others."""
     given = (run.settings[name] for name, each in declared.items() if each.kind is Kind.INPUT)
@@ -161,16 +102,6 @@ def _short_names(run: Manifest, declared: Mapping[str, Declaration]) -> Shorten:
         return "/".join(path.parts[1:][-kept:])
 
     return short
-
-
-def _wrapped(words: list[str]) -> str:
-    lines = [words[0]]
-    for word in words[1:]:
-        if len(lines[-1]) + len(word) < _LINE:
-            lines[-1] += f" {word}"
-        else:
-            lines.append(f"  {word}")
-    return " \\\n".join(lines)
 
 
 def _ticks(text: str, least: int) -> str:

@@ -1,5 +1,6 @@
 """What long work tells whoever is watching. The command line decides how that looks."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -31,3 +32,18 @@ class Display:
 
     def sample(self, text: str) -> None:
         """Text that the model wrote."""
+
+
+class Stopwatch(Display):
+    """Adds up the time of the long work that it passes on to another display."""
+
+    def __init__(self, display: Display) -> None:
+        self._display = display
+        self.seconds = 0.0
+
+    @contextmanager
+    def working(self, label: str, total: int | None) -> Iterator[Advance]:
+        before, started = self.seconds, time.monotonic()
+        with self._display.working(label, total) as advance:
+            yield advance
+        self.seconds = before + time.monotonic() - started

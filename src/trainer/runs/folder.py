@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,15 @@ from trainer.runs.journal import Journal, timestamp
 from trainer.runs.lock import RunLock
 from trainer.runs.manifest import DamageError, Manifest, read_if_whole, read_json
 from trainer.runs.segments import SegmentModels
-from trainer.runs.shapes import BEST_SHAPE, METRICS_SHAPE, misfit
+from trainer.runs.shapes import BEST_SHAPE, EVENT_SHAPE, METRICS_SHAPE, READING_SHAPE, misfit
 from trainer.settings.errors import InputError
 from trainer.settings.training import WEIGHT_TYPES
 
 MANIFEST = "run.json"
 BEST_RECORD = "best.json"
 ADAPTER_CONFIG, CUSTOM_CONFIG = "adapter_config.json", "custom_model.json"
+SENT, EVENT_FILE_SUFFIX = "sent.json", ".trainer"  # in a tracker's folder
+_REPORT_MARK = b'<meta name="generator" content="trainer">'
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +38,12 @@ class RunFolder:
         self.segments = SegmentModels(path / "segments")
         self.metrics = Journal(path / "metrics.jsonl")
         self.events = Journal(path / "events.jsonl")
+        # What differs between equal runs, and so stays out of the metrics.
+        self.readings = Journal(path / ".readings.jsonl")
+        self.report = path / "report.html"
         self.lock = RunLock(path)
-        self.replay_marker = (
-            path / "replay.json"
-        )  # while it is there, a replay may clear the folder
+        # While it is there, a replay may clear the folder.
+        self.replay_marker = path / "replay.json"
 
     def read_manifest(self) -> Manifest | None:
         """run.json, or a checkpoint's copy if that is damaged. None where there is neither."""
@@ -70,8 +74,17 @@ class RunFolder:
     def record_event(self, event: str, step: int, reason: str) -> None:
         self.events.append({"time": timestamp(), "event": event, "step": step, "reason": reason})
 
-    def logged_steps(self) -> Iterator[dict[str, Any]]:
-        return filter(is_step, self.metrics.records())
+    def logged_steps(self, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+        return filter(is_step, self.metrics.records(last_bytes))
+
+    def listed_events(self) -> Iterator[dict[str, Any]]:
+        return (each for each in self.events.records() if misfit(each, EVENT_SHAPE) is None)
+
+    def has_own_report(self) -> bool:
+        if not self.report.is_file():
+            return False
+        with self.report.open("rb") as file:
+            return _REPORT_MARK in file.read(200)
 
     def best_record(self) -> dict[str, Any]:
         """What best/ holds. The record lies inside it, so a kill cannot set the two apart."""
@@ -85,8 +98,14 @@ class RunFolder:
 
     def require_no_way_out(self, *, trains: bool = True) -> None:
         """A run folder may come from a stranger, and writing would follow a link out of it."""
+        self._refuse_links_out(self._written_through(trains))
+
+    def require_no_way_out_of(self, folder: Path) -> None:
+        self._refuse_links_out([folder, *folder.glob("*")])
+
+    def _refuse_links_out(self, paths: Iterable[Path]) -> None:
         home = self.path.resolve()
-        for path in self._written_through(trains):
+        for path in paths:
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(home):
                 raise InputError(
                     f"{path} is a link to {os.readlink(path)}, and a run writes only in --out.",
@@ -95,7 +114,7 @@ class RunFolder:
 
     def _written_through(self, trains: bool) -> Iterator[Path]:
         """What a run opens for writing, or writes below. Other files it replaces whole."""
-        yield from (self.metrics.path, self.events.path, self.lock.path)
+        yield from (self.metrics.path, self.events.path, self.readings.path, self.lock.path)
         yield from (*self.path.glob(".*.partial"), *self.path.glob(".*.replaced"))
         yield from (self.model, self.best) * trains
         saves = [self.checkpoints.folder, self.segments.folder] * trains
@@ -147,12 +166,21 @@ class RunFolder:
         kept.remove_written(self.path, self.best, self.best_record().get("files"))
         self.segments.clear()
         self.checkpoints.clear()
-        for path in (self.metrics.path, self.events.path, self.path / MANIFEST):
+        board = self.path / "tensorboard"  # wandb's files stay, since they may await a sync
+        for path in (
+            *([] if board.is_symlink() else board.glob(f"events.*{EVENT_FILE_SUFFIX}")),
+            *[self.report] * self.has_own_report(),
+            *(self.readings.path, self.metrics.path, self.events.path, self.path / MANIFEST),
+        ):
             path.unlink(missing_ok=True)
 
 
 def is_step(line: dict[str, Any]) -> bool:
     return misfit(line, METRICS_SHAPE) is None
+
+
+def is_reading(line: dict[str, Any]) -> bool:
+    return misfit(line, READING_SHAPE) is None
 
 
 def weights_sha256(model: Path, written: list[str]) -> str:

@@ -32,22 +32,23 @@ class Journal:
         if self.path.exists():
             files.sync(self.path)
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        """Without any line that a kill or a full disk tore."""
-        return (record for _, record in self._lines())
+    def records(self, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+        """Without any line that a kill, a full disk or the start of `last_bytes` tore."""
+        return (record for _, record in self._lines(last_bytes))
 
     def count_lines(self) -> int:
         return sum(1 for _ in self._raw_lines())
 
-    def _raw_lines(self) -> Iterator[bytes]:
+    def _raw_lines(self, last_bytes: int | None = None) -> Iterator[bytes]:
         if self.path.is_file():
             with self.path.open("rb") as file:
+                file.seek(max(0, self.size - last_bytes) if last_bytes else 0)
                 while line := file.readline(_MOST_LINE_BYTES):
                     if line := line.strip(b"\0 \r\n"):  # a power cut can leave a hole of zeros
                         yield line
 
-    def _lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
-        for line in self._raw_lines():
+    def _lines(self, last_bytes: int | None = None) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        for line in self._raw_lines(last_bytes):
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):

@@ -2,11 +2,14 @@
 
 import fcntl
 import os
+import random
+import time
 from pathlib import Path
 
 from trainer.settings.errors import InputError, LastingError
 
 NAME = ".trainer.lock"
+_SECONDS_FOR_ONLOOKERS = 5.0
 
 
 class RunLock:
@@ -26,7 +29,7 @@ class RunLock:
         # NFS grants an exclusive lock only on a file that is open for writing.
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _take(descriptor)
         except OSError as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):
@@ -43,7 +46,34 @@ class RunLock:
             ) from None
         self._descriptor = descriptor
 
+    def is_live(self) -> bool | None:
+        """Whether some process holds it; None where that cannot be found out. Writes nothing."""
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            return {BlockingIOError: True, FileNotFoundError: False}.get(type(error))
+        return False
+
     def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+
+
+def _take(descriptor: int) -> None:
+    """`is_live` holds a shared lock for a moment, which must not pass for a run."""
+    deadline = time.monotonic() + _SECONDS_FOR_ONLOOKERS
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # raises if it is a run
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        time.sleep(random.SystemRandom().uniform(0, 0.02))

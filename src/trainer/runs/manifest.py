@@ -38,6 +38,8 @@ class Manifest:
     origins: list[dict[str, Any]] = field(default_factory=list)
     result: dict[str, Any] | None = None
     recipe_checks: dict[str, str] = field(default_factory=dict)
+    steps: int | None = None  # in all
+    summary: dict[str, str] = field(default_factory=dict)  # of the model, the data and the plan
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

@@ -17,9 +17,12 @@ from trainer.runs.card import CARD, model_card
 from trainer.runs.checkpoints import Progress
 from trainer.runs.folder import BEST_RECORD, RunFolder, is_step, weights_sha256
 from trainer.runs.manifest import Manifest
+from trainer.runs.reporter import Reporter
 from trainer.runs.restart import Start
+from trainer.runs.trackers import Trackers
 from trainer.settings.declare import Declaration
 
+DIED = "the last process died"
 _SECONDS_BETWEEN_MANIFESTS = 1.0
 
 Write = Callable[[Path], None]  # puts files in an empty folder
@@ -28,14 +31,19 @@ log = logging.getLogger(__name__)
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, start: Start, fresh: Manifest) -> None:
+    def __init__(
+        self, folder: RunFolder, start: Start, fresh: Manifest, declared: Mapping[str, Declaration]
+    ) -> None:
         """`fresh` describes the command given now; the run's history is added to it."""
         self._folder = folder
         self._start = start
         self._saved: Progress | None = None
         self._manifest_written = 0.0
         self._writing = threading.Lock()
+        self._declared = declared
         self.manifest = fresh
+        self.reporter = Reporter(folder, fresh, declared)
+        self.trackers = Trackers(folder)
         earlier = start.manifest
         fresh.run_id = earlier.run_id if earlier else uuid.uuid4().hex
         fresh.step = start.step
@@ -69,6 +77,7 @@ class Recorder:
                 "Computing differently from here on, which may change rounding: %s.", changes
             )
             folder.record_event("arithmetic", progress.step, changes)
+        self.reporter.begin(progress.step)
         self._saved = dataclasses.replace(progress)
         return progress
 
@@ -86,6 +95,8 @@ class Recorder:
             **extra,
         }
         self._folder.metrics.append(line)
+        self.reporter.logged(line)
+        self.trackers.check()
         self.manifest.step = progress.step
         if time.monotonic() - self._manifest_written > _SECONDS_BETWEEN_MANIFESTS:
             self._write_manifest()
@@ -130,10 +141,9 @@ class Recorder:
         if not progress.bad_steps:  # or the last good one could go
             self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
         self._saved = dataclasses.replace(progress)
+        self.reporter.renew()
 
-    def finish(
-        self, progress: Progress, save_model: Write, declared: Mapping[str, Declaration]
-    ) -> None:
+    def finish(self, progress: Progress, save_model: Write) -> None:
         best = self._folder.best_record()
         with files.writing_folder(self._folder.model) as folder:
             save_model(folder)
@@ -152,17 +162,19 @@ class Recorder:
             if progress.probe_loss is not None:
                 probes = ("probe_loss", "initial_probe_loss")
                 result |= {name: getattr(progress, name) for name in probes}
-            card = model_card(dataclasses.replace(self.manifest, result=result), declared)
+            card = model_card(dataclasses.replace(self.manifest, result=result), self._declared)
             (folder / CARD).write_text(card, encoding="utf-8", errors="replace")
             result["card_sha256"] = files.sha256_file(folder / CARD)
         self.manifest.status, self.manifest.result = "finished", result
         self._write_manifest()
         self._folder.record_event("finish", progress.step, "reached the last step")
+        self.reporter.renew()
 
     def stopped(self, reason: str) -> None:
         self.manifest.status = "stopped"
         self._write_manifest()
         self._folder.record_event("stop", self.manifest.step, reason)
+        self.reporter.renew()
 
     def cut_short(self, reason: str, *, is_failure: bool) -> None:
         """From another thread, as this process is about to exit."""
@@ -171,6 +183,7 @@ class Recorder:
             with suppress(OSError):
                 self._write_manifest()
                 self.note("failure" if is_failure else "stop", self.manifest.step, reason)
+                self.reporter.renew()
 
     def failed(self, reason: str) -> None:
         self.manifest.status, self.manifest.result = "failed", None
@@ -179,6 +192,7 @@ class Recorder:
             files.remove_folder(self._folder.model)
             self._write_manifest()
             self._folder.record_event("failure", self.manifest.step, reason)
+            self.reporter.renew()
 
     def _starting_progress(self, steps: int) -> Progress:
         start = self._start
@@ -221,7 +235,7 @@ class Recorder:
         status = self._start.manifest.status
         if self._start.manifest.inputs["data"] != self.manifest.inputs["data"]:
             return "the data has grown"
-        return "the last process died" if status == "running" else f"the run had {status}"
+        return DIED if status == "running" else f"the run had {status}"
 
     def _write_checkpoint(self, progress: Progress, save_state: Write, *, keep: bool) -> None:
         snapshot = dataclasses.replace(self.manifest, checkpoint_step=progress.step)

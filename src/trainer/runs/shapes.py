@@ -135,6 +135,8 @@ MANIFEST_SHAPE = {
     "origins": [_ORIGIN],
     "result": (_RESULT, None),
     "recipe_checks?": {"*": str},
+    "steps?": (_COUNT, None),
+    "summary?": {"*": str},
 }
 # What the manifests of some pipelines hold besides.
 _OF_A_BASE: dict[str, dict[str, Any]] = {
@@ -154,6 +156,8 @@ PROGRESS_SHAPE = {
 MARKER_SHAPE = {"keep": bool, "files": {"*": str}}
 BEST_SHAPE = {"step": _COUNT, "val_loss": _number, "validation_key": str, "files": [_name]}
 SEGMENT_SHAPE = {"step": _COUNT, "files": [_name]}
+EVENT_SHAPE = {"step": _COUNT, **dict.fromkeys(("time", "event", "reason"), str)}
+READING_SHAPE = {"step": _COUNT, "time": str, "sample?": str, "*": _MEASURE}
 METRICS_SHAPE = {
     "step": _whole(1),
     **dict.fromkeys(("loss", "learning_rate", "grad_norm", "tokens"), _MEASURE),

@@ -1,7 +1,5 @@
 """What is said at the start and at the end of a run."""
 
-from collections.abc import Mapping
-
 from trainer.host.memory import resident_memory
 from trainer.host.units import counted, format_bytes, format_duration
 from trainer.runs.display import Display
@@ -9,15 +7,19 @@ from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
 
 
-def show_start(
-    display: Display, folder: RunFolder, manifest: Manifest, of_task: Mapping[str, str]
-) -> None:
+def show_start(display: Display, folder: RunFolder, manifest: Manifest) -> None:
+    lines = start_lines(folder, manifest)
+    lines["run"] += f", from step {manifest.step:,}" if manifest.step else ""
+    facts = {"step": manifest.step, "out": str(folder.path), "settings": manifest.settings}
+    display.summary("start", lines, facts | {"memory_bytes": resident_memory()})
+
+
+def start_lines(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
     settings, machine = manifest.settings, manifest.environment
-    resuming = f", from step {manifest.step:,}" if manifest.step else ""
     preset = f" with preset {settings['preset']}" if settings["preset"] else ""
-    lines = {
-        "run": f"{manifest.pipeline}{preset} in {folder.path}{resuming}",
-        **of_task,
+    return {
+        "run": f"{manifest.pipeline}{preset} in {folder.path}",
+        **manifest.summary,
         "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
         f"{settings['schedule']} schedule, {counted(settings['warmup_steps'], 'warm-up step')}",
         "machine": f"{machine['gpu'] or machine['cpu']}, {settings['dtype']}, "
@@ -25,9 +27,6 @@ def show_start(
         + ", compiled" * settings["compile"]
         + ", not deterministic" * (not settings["deterministic"]),
     }
-    facts = {"step": manifest.step, "out": str(folder.path), "settings": settings}
-    facts["memory_bytes"] = resident_memory()
-    display.summary("start", lines, facts)
 
 
 def show_end(display: Display, folder: RunFolder, manifest: Manifest, seconds: float) -> None:
@@ -50,4 +49,6 @@ def show_end(display: Display, folder: RunFolder, manifest: Manifest, seconds: f
             f"at step {result['best_step']:,}, is in {folder.best}"
         )
     lines["model"] = f"{folder.model} (weights {result['weights_sha256'][:12]})"
+    if folder.report.exists():
+        lines["report"] = str(folder.report)
     display.summary("finish", lines, facts)

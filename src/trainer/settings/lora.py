@@ -51,7 +51,10 @@ class AdapterSettings(Settings):
         "nf4 holds the base model's layers in 4 bits, as QLoRA does.",
     )
     adapter: str | None = setting(
-        None, v.ADAPTER_NAME, Kind.FREE, "The same as NAME: one adapter of those in --data."
+        None,
+        v.ADAPTER_NAME,
+        Kind.FREE,
+        "The same as NAME: train on NAME.jsonl in --data, or as adapters.yaml says, into OUT/NAME.",
     )
     list: bool = setting(
         False, v.SWITCH, Kind.FREE, "Show the adapters in --data, and their state."

@@ -23,6 +23,13 @@ class PrepareSettings(TextSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    data: str = setting(volume("/data", "data"), v.PATH, Kind.FREE, "Where the data is.")
+    out: str = setting(volume("/output", "runs"), v.PATH, Kind.FREE, "Where runs will go.")
+    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class SavedModelSettings(HubSettings):
     GROUP = "Model"
 

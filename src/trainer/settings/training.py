@@ -76,7 +76,10 @@ class RunSettings(Settings):
         False, v.SWITCH, Kind.FREE, "Delete what an earlier run wrote in --out and start afresh."
     )
     dry_run: bool = setting(
-        False, v.SWITCH, Kind.FREE, "Check settings and data, show the settings, train nothing."
+        False,
+        v.SWITCH,
+        Kind.FREE,
+        "Check settings and data, and show them with a plan.",
     )
     eval_only: bool = setting(
         False, v.SWITCH, Kind.FREE, "Score the run in --out or --resume PATH and change nothing."
@@ -172,7 +175,7 @@ class MemorySettings(Settings):
         None,
         v.or_auto(v.SIZE),
         Kind.FREE,
-        "Such as 2GiB; by default the container's limit, the free memory or the GPU's.",
+        "Fit in this, such as 2GiB; by default the container's limit, the free memory or the GPU's.",
     )
 
 
@@ -266,7 +269,13 @@ class ReportSettings(Settings):
     sample_tokens: int = setting(
         0, v.integer(0), Kind.FREE, "Print a sample of this many tokens from the finished model."
     )
-    sample_prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The prompt for that sample.")
+    sample_prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The prompt for all samples.")
+    report_samples: bool = setting(
+        True, v.SWITCH, Kind.FREE, "Write samples for report.html, in up to 1% of the run's time."
+    )
+    report_to: str = setting(
+        "none", v.TRACKERS, Kind.FREE, "Also send the metrics there; both with a comma."
+    )
     log_format: str = setting(
         "auto",
         v.choice("auto", "plain", "json"),
@@ -297,6 +306,10 @@ class TrainSettings(
     @property
     def only_reports(self) -> bool:
         return self.dry_run or self.eval_only
+
+    @property
+    def trackers(self) -> list[str]:
+        return [] if self.report_to == "none" else self.report_to.split(",")
 
     @property
     def sequences_per_step(self) -> int:

@@ -19,6 +19,7 @@ _SWITCH_WORDS = {
 }
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _LARGEST_INTEGER = 2**63 - 1
+_TRACKERS = ("tensorboard", "wandb")
 ALL_LINEAR = "all-linear"
 
 
@@ -167,6 +168,13 @@ def _modules(text: str) -> str:
     return ",".join(names)
 
 
+def _trackers(text: str) -> str:
+    names = sorted(set(text.lower().replace(",", " ").split()))
+    if names != ["none"] and not set(names) <= set(_TRACKERS):
+        raise ValueError(f"{' or '.join(_TRACKERS)}, both with a comma, or none")
+    return ",".join(names) or "none"
+
+
 def _adapter_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w .+-]{0,99}", text):
         raise ValueError("a name of letters, digits, spaces, dots and dashes")
@@ -176,6 +184,7 @@ def _adapter_name(text: str) -> str:
 SIZE = Parser("SIZE", _size)
 WHOLE_IF_POSSIBLE = Parser("X", _whole_if_possible)
 MODULES = Parser("NAMES", _modules, nests="list")
+TRACKERS = Parser("|".join(_TRACKERS), _trackers, nests="list")
 ADAPTER_NAME = Parser("NAME", _adapter_name)
 FIELD = Parser("FIELD", _field)
 SWITCH = Parser("", _switch)

@@ -1,0 +1,78 @@
+"""The words of `trainer doctor`, and its advice."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from trainer.cli.display import aligned, printable, write_result
+from trainer.pipelines.doctor import Check, examine
+from trainer.settings.errors import TrainerError
+from trainer.settings.tools import DoctorSettings
+
+_GIB = 1 << 30
+# By the least memory of a card, which reports a little less than its box says.
+_GPT_PRESETS = {38: "gpu_40gb_quality", 22: "rtx3090_8h", 14: "gpu_16gb", 0: "quick_test"}
+# With activations and scratch, and what is taken whatever the model.
+_BYTES_PER_TUNED_PARAMETER, _BYTES_BESIDES_TUNING = 18, _GIB
+
+
+def run_doctor(settings: DoctorSettings) -> None:
+    checks = examine(settings)
+    facts = {each.name: each.facts for each in checks}
+    advice = advise(facts["memory"]["usable_bytes"], facts["gpu"]["cards"])
+    problems = [each.name for each in checks if each.status == "problem"]
+    if settings.json:
+        listed = [asdict(each) for each in checks]
+        write_result(json.dumps({"ok": not problems, "checks": listed, "recommended": advice}))
+    else:
+        write_result("\n".join(map(_describe, checks)) + "\n\n" + _describe_advice(advice))
+    if problems:
+        raise TrainerError(f"Runs would fail here because of: {', '.join(problems)}.")
+
+
+def advise(memory: int, cards: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    image, gpt, lora = "cpu-lowmem", "cpu_quick", "standard"
+    if cards:
+        memory = min(card["memory_bytes"] for card in cards)
+        image = "cuda-datacenter" if len(cards) > 1 or memory >= 38 * _GIB else "cuda-consumer"
+        gpt = next(name for least, name in _GPT_PRESETS.items() if memory >= least * _GIB)
+        lora = "lean" if memory >= 22 * _GIB else lora
+        memory *= len(cards)
+    tunable = max(0, memory - _BYTES_BESIDES_TUNING) // _BYTES_PER_TUNED_PARAMETER
+    return {
+        "image": image,
+        "presets": {"gpt": gpt, "lora": lora},
+        "most_tuned_parameters": int(float(f"{tunable:.2g}")),
+    }
+
+
+def _describe(check: Check) -> str:
+    def wrapped(text: str, first: str = " " * 18) -> str:
+        return textwrap.fill(
+            printable(text),
+            100,
+            initial_indent=first,
+            subsequent_indent=" " * 18,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    notes = "\n".join(filter(None, [check.problem, check.remedy])).splitlines()
+    return "\n".join(
+        [wrapped(check.found, f"{check.status:8}{check.name:10}"), *map(wrapped, notes)]
+    )
+
+
+def _describe_advice(advice: dict[str, Any]) -> str:
+    most, presets = advice["most_tuned_parameters"], advice["presets"]
+    lines = {
+        "image": f"trainer:{advice['image']}",
+        "gpt": f"--preset {presets['gpt']}",
+        "lora": f"--preset {presets['lora']}; --preset offload streams an 8B model in 2 GiB",
+        "sft, instruct, continual": f"models of up to about {most / 1e6:,.0f} million parameters"
+        if most
+        else "only tiny models",
+    }
+    return f"What suits this machine (--dry-run checks a given run)\n{aligned(lines)}"

@@ -1,0 +1,74 @@
+"""Text from the model that is being trained: for the report on the way, and at the end if asked."""
+
+import logging
+import math
+import time
+
+import torch
+
+from trainer.engine.learner import Learner
+from trainer.engine.sampling import Writer
+from trainer.engine.task import Task
+from trainer.models.generate import Sampling
+from trainer.runs.display import Display
+from trainer.runs.reporter import Reporter
+from trainer.settings.errors import MemoryShortError, first_line
+
+SHARE_OF_TIME = 0.01
+_LEAST_SECONDS = 0.04
+_USUAL_TOKENS = 200
+
+log = logging.getLogger(__name__)
+
+
+class Samples:
+    def __init__(self, task: Task, learner: Learner, reporter: Reporter, launched: float) -> None:
+        self._task, self._settings = task, task.settings
+        self._learner = learner
+        self._reporter = reporter
+        self._launched = launched
+        self._spent = 0.0
+        # Shards need every process, and each token of a streamed model reads all of its files.
+        is_costly = learner.is_sharded or getattr(task.settings, "weights", None) == "streamed"
+        self._is_on = task.settings.report_samples and bool(task.tokenizer) and not is_costly
+
+    def offer(self, step: int) -> None:
+        """After an evaluation. The sample is as long as the time that has been saved up allows."""
+        started = time.monotonic()
+        seconds = SHARE_OF_TIME * (started - self._launched) - self._spent
+        is_to_come = step == self._task.steps and self._settings.sample_tokens
+        if self._is_on and seconds >= _LEAST_SECONDS and not is_to_come:
+            self._write(step, seconds, Display())
+            self._spent += time.monotonic() - started
+
+    def show_last(self, display: Display) -> None:
+        if not self._settings.sample_tokens:
+            return
+        if self._learner.is_sharded:
+            log.warning("No sample: the model is sharded. `trainer sample` gives one.")
+        elif (text := self._write(self._task.steps, math.inf, display)) is not None:
+            display.sample(text)
+            self._reporter.renew()
+
+    def _write(self, step: int, seconds: float, display: Display) -> str | None:
+        settings, tokenizer, model = self._settings, self._task.tokenizer, self._learner.model
+        if tokenizer is None:
+            return None
+        tokens = settings.sample_tokens or _USUAL_TOKENS
+        sampling = Sampling(tokens, settings.seed, max_seconds=seconds)
+        as_chat = self._task.is_of_records and bool(tokenizer.chat_templates)
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                writer = Writer(model, tokenizer, sampling, display)
+                text = writer.reply(settings.sample_prompt, as_chat=as_chat)
+        except Exception as error:  # a model's code may fail in any way, and training need not
+            if isinstance(error, MemoryShortError) and seconds < math.inf:
+                raise
+            log.warning("No sample: %s", first_line(error))
+            self._is_on = False
+            return None
+        finally:
+            model.train()
+        if settings.report_samples:
+            self._reporter.sampled(step, text)
+        return text

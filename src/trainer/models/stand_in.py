@@ -1,0 +1,68 @@
+"""A model to time in place of another: as wide, but of few layers and with random weights."""
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+from trainer.models import frozen, shrink
+from trainer.models.matrices import TILE_VALUES, HeldMatrix, Matrix
+from trainer.models.source import ModelSource
+
+_SPREAD = 0.03
+
+
+def whole_stand_in(source: ModelSource, vocab_size: int) -> PreTrainedModel:
+    if source.is_custom:  # nothing tells how to make it smaller
+        return source.load()
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        _config(source, vocab_size), dtype=torch.float32, trust_remote_code=source.trust_remote_code
+    )
+    return model
+
+
+def frozen_stand_in(
+    source: ModelSource,
+    vocab_size: int,
+    stored: torch.dtype,
+    dtype: torch.dtype | None,
+    device: str,
+) -> PreTrainedModel:
+    """Its matrices are held for computing in `dtype`, or without one are as if streamed."""
+    model = frozen.empty_model(_config(source, vocab_size), source)
+    shapes = {name: each.shape for name, each in model.named_parameters(remove_duplicate=False)}
+    values = torch.empty(TILE_VALUES).uniform_(-_SPREAD, _SPREAD).to(stored)
+    space = torch.empty(TILE_VALUES, device=device)
+
+    def matrix_of(name: str) -> Matrix:
+        shape = shapes[name]
+        if dtype is None:
+            return _OneTile(tuple(shape), values, space)
+        held = values.to(device, dtype if dtype == stored else torch.float32)
+        return HeldMatrix(held.repeat(-(-shape.numel() // len(held)))[: shape.numel()].view(shape))
+
+    def ones(name: str) -> Tensor | None:
+        return torch.ones(shapes[name]) if name in shapes else None
+
+    frozen.fill(model, matrix_of, ones, device)
+    return model
+
+
+def _config(source: ModelSource, vocab_size: int) -> PretrainedConfig:
+    config = shrink.with_few_layers(source.config)
+    shrink.set_vocabulary(config.get_text_config(), vocab_size)
+    return config
+
+
+class _OneTile(Matrix):
+    """Each tile is the same one, copied and converted anew."""
+
+    def __init__(self, shape: tuple[int, ...], values: Tensor, space: Tensor) -> None:
+        super().__init__(shape)
+        self._values, self._space = values, space
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return torch.rand(*ids.shape, self.shape[1], device=ids.device)
+
+    def _tile(self, rows: slice, dtype: torch.dtype, purpose: str) -> Tensor:
+        size = (rows.stop - rows.start) * self.shape[1]
+        return self._space.view(dtype)[:size].copy_(self._values[:size]).view(-1, self.shape[1])

@@ -1,0 +1,89 @@
+"""The command that gives a run again, with every setting that decides its result."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from trainer.runs.manifest import Manifest
+from trainer.settings import values
+from trainer.settings.declare import Declaration, Kind, flag
+
+# The first three are replaced by the run's origin; recomputing changes no result.
+_NOT_AS_GIVEN = (
+    "resume",
+    "reset_optimizer",
+    "reset_step",
+    "gradient_checkpointing",
+    "recomputed_layers",
+)
+_LINE = 96
+
+Shorten = Callable[[str], str]
+
+
+class CommandLine(NamedTuple):
+    text: str
+    promise: str
+
+
+def command_line(
+    run: Manifest, declared: Mapping[str, Declaration], short: Shorten = str
+) -> CommandLine:
+    """`short` is given each path."""
+    words = ["trainer", run.pipeline, *_flags(run, declared, short), "--out=reproduced"]
+    return CommandLine(_wrapped(words), _promise(run))
+
+
+def _promise(run: Manifest) -> str:
+    if len(run.inputs.get("stream", {}).get("parts", ())) > 1:
+        return (
+            "Its data grew on the way, and this command ran after each addition. run.json gives "
+            "the size of each part."
+        )
+    if run.origins:
+        return (
+            f"It went on from step {run.origins[-1]['step']:,} of an earlier run, whose settings "
+            "are under `origins` in run.json. From that checkpoint, this command reproduces it."
+        )
+    return "This command reproduces it, in a folder that holds the files that it names."
+
+
+def _flags(run: Manifest, declared: Mapping[str, Declaration], short: Shorten) -> Iterator[str]:
+    names = [name for name, each in declared.items() if each.kind is not Kind.FREE]
+    chosen = {name: run.settings[name] for name in ("preset", *names) if name not in _NOT_AS_GIVEN}
+    chosen |= {
+        name: True
+        for name in ("trust_remote_code", "allow_partial_weights")
+        if run.settings.get(name)
+    }
+    if run.settings["processes"] * run.settings["nodes"] == 1:
+        chosen |= dict.fromkeys(("nodes", "parallel"))
+    if run.origins:
+        origin = run.origins[-1]
+        chosen["resume"] = f"step-{origin['step']:08d}"
+        chosen |= {name: True for name in ("reset_optimizer", "reset_step") if origin[name]}
+    for name, value in chosen.items():
+        if isinstance(value, bool):
+            yield flag(name if value else f"no_{name}")
+        elif value is not None:
+            yield f"{flag(name)}={shlex.quote(_text(name, value, declared[name], short))}"
+
+
+def _text(name: str, value: Any, declaration: Declaration, short: Shorten) -> str:
+    if name == "model_factory":
+        place, _, function = value.rpartition(":")
+        return f"{short(place)}:{function}"
+    if declaration.parser in (values.PATH, values.TOKENIZER):
+        return short(value)
+    return json.dumps(value) if isinstance(value, Mapping) else str(value)
+
+
+def _wrapped(words: list[str]) -> str:
+    lines = [words[0]]
+    for word in words[1:]:
+        if len(lines[-1]) + len(word) < _LINE:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"  {word}")
+    return " \\\n".join(lines)

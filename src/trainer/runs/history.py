@@ -1,0 +1,85 @@
+"""A run's curves and samples, in bounded memory however long the run is."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+from trainer.runs.folder import RunFolder, is_reading
+
+_MOST_POINTS = 800
+_MOST_SAMPLES = 6
+_LARGEST = 1e100  # no measurement; sums and spans of such would overflow
+
+
+@dataclass
+class Point:
+    """One value, or several in a row."""
+
+    step: int  # of the last
+    mean: float
+    low: float
+    high: float
+    count: int = 1
+
+    def absorb(self, later: "Point") -> "Point":
+        self.count += later.count
+        self.mean += (later.mean - self.mean) * later.count / self.count
+        self.step = later.step
+        self.low, self.high = min(self.low, later.low), max(self.high, later.high)
+        return self
+
+
+class Curve:
+    def __init__(self) -> None:
+        self.points: list[Point] = []
+        self.last: float | None = None
+        self._per_point = 1
+
+    def add(self, step: int, value: float) -> None:
+        self.last, points, new = value, self.points, Point(step, value, value, value)
+        if points and points[-1].count < self._per_point:
+            points[-1].absorb(new)
+            return
+        if len(points) == _MOST_POINTS:
+            points[:] = map(Point.absorb, points[::2], points[1::2])
+            self._per_point *= 2
+        points.append(new)
+
+
+class History:
+    def __init__(self) -> None:
+        self.curves: defaultdict[str, Curve] = defaultdict(Curve)
+        self.samples: list[dict[str, Any]] = []  # the first, and the newest
+        self.last_step: dict[str, Any] = {}
+        self.last_reading: dict[str, Any] = {}
+
+    @classmethod
+    def read(cls, folder: RunFolder, last_bytes: int | None = None) -> "History":
+        history = cls()
+        for line in folder.logged_steps(last_bytes):
+            history.add_step(line)
+        for line in filter(is_reading, folder.readings.records(last_bytes)):
+            history.add_reading(line)
+        return history
+
+    def add_step(self, line: dict[str, Any]) -> None:
+        self.last_step = line
+        names = ("loss", "train_loss", "val_loss", "probe_loss", "learning_rate", "grad_norm")
+        self._add(line, *names, "tokens_per_second")
+
+    def add_reading(self, line: dict[str, Any]) -> None:
+        if "sample" in line:
+            self.samples = [each for each in self.samples if each["step"] != line["step"]] + [line]
+            del self.samples[1 : -_MOST_SAMPLES + 1]
+        else:
+            self.last_reading = line
+            self._add(line, "memory_bytes", "gpu_memory_bytes")
+
+    def _add(self, line: dict[str, Any], *names: str) -> None:
+        for name in names:
+            if is_measure(value := line.get(name)):
+                self.curves[name].add(line["step"], value)
+
+
+def is_measure(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) < _LARGEST
