@@ -59,6 +59,10 @@ gpu-check *args:
 install-test *args:
     pytest -m install "$@"
 
+# Run the README's commands as they stand; needs the hub and llama.cpp.
+readme-test *args:
+    pytest -m readme "$@"
+
 # Renew the images' locked requirements; --upgrade takes newer versions.
 lock *args:
     docker/lock.sh "$@"

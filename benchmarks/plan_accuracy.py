@@ -30,7 +30,7 @@ CASES = {
     "lora-demo": "lora --preset demo",
     "lora": f"lora {SMALL} {RECORDS} --max-examples 54",
     "lora-900MiB": f"lora {SMALL} {RECORDS} --max-examples 36 --memory-limit 900MiB",
-    "lora-1.7B-2GiB": f"lora {LARGE} {RECORDS} --max-examples 10 --grad-accum 4 --memory-limit 2GiB",
+    "lora-1.7B-2GiB": f"lora {LARGE} {RECORDS} --max-examples 10 --grad-accum 4 --memory-limit 2g",
 }
 
 

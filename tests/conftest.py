@@ -76,6 +76,12 @@ def own_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(autouse=True)
+def no_timed_samples(monkeypatch):
+    """Or the number of looks for a stop, which tests count, would depend on the machine's speed."""
+    monkeypatch.setattr("trainer.engine.samples.SHARE_OF_TIME", 0)
+
+
 @pytest.fixture
 def trainer(capsys):
     """Runs the real command line in this process, and checks its exit status."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -68,6 +69,11 @@ def program(name):
     folders = os.pathsep.join([os.environ.get("TEST_PROGRAMS", ""), os.environ["PATH"]])
     found = shutil.which(name, path=folders)
     return found or pytest.skip(f"needs {name}: put it on PATH, or its folder in TEST_PROGRAMS")
+
+
+def readme_commands():
+    blocks = re.findall("```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return "".join(blocks).replace("\\\n", "").splitlines()
 
 
 def free_port():

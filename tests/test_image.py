@@ -19,6 +19,7 @@ from helpers import (
     logged_steps,
     manifest,
     public,
+    readme_commands,
     stand_in_driver,
     wait_for,
 )
@@ -126,6 +127,22 @@ def test_locked_down_it_trains_a_module_from_a_mounted_file(engine, text, record
     result = manifest(out)["result"]
     assert result["val_loss"] < result["initial_val_loss"]
     engine.run(options, "sample", "/output", factory, "--prompt", "the cat")
+
+
+def test_the_readmes_command_trains_and_status_and_tensorboard_follow(engine, text, tmp_path):
+    (line,) = [each for each in readme_commands() if each.startswith("docker")]
+    for name in ("data", "out"):
+        (tmp_path / name).mkdir()
+    shutil.copy(text, tmp_path / "data")
+    line = line.replace("docker", engine.name, 1) + " --report-to tensorboard"
+    ran = subprocess.run(["bash", "-c", line], cwd=tmp_path, capture_output=True, text=True)
+    assert (ran.returncode, "warning" in ran.stderr) == (0, False), ran.stderr
+    assert json.loads((tmp_path / "out/tensorboard/sent.json").read_text())["step"] == 350
+    read_only = [*engine.locked_down, "-v", f"{tmp_path / 'out'}:/output:ro"]
+    assert "350 of 350" in engine.run(read_only, "status")
+    said = engine.run([*read_only, "--cpus=1", "--memory=900m"], "doctor", status=1)
+    for expected in ("limited to 1", "limited to 900 MiB", "is read-only", "/data:ro", ":/cache"):
+        assert expected in said
 
 
 def test_the_demo_needs_no_mounts_and_follows_the_containers_limits(engine):

@@ -184,6 +184,7 @@ def test_with_no_arguments_the_variable_picks_the_pipeline(trainer, data, out, m
         "instruct -h",
         "inspect -h",
         "presets",
+        "doctor -h",
         "gpt --n-head 7",
     ],
 )

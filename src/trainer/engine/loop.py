@@ -56,6 +56,8 @@ class Loop:
                 losses = _finite(self._evaluate(0))
                 progress.initial_val_loss = losses.get("val_loss")
                 progress.initial_probe_loss = losses.get("probe_loss")
+                if self._learner.is_leader:
+                    recorder.reporter.evaluated_first(losses)
             if not progress.is_reported:
                 self._conclude(progress)
             while progress.step < self._task.steps:

@@ -27,7 +27,7 @@ class Samples:
         self._learner = learner
         self._reporter = reporter
         self._launched = launched
-        self._spent = 0.0
+        self._spent, self._least_seconds = 0.0, _LEAST_SECONDS
         # Shards need every process, and each token of a streamed model reads all of its files.
         is_costly = learner.is_sharded or getattr(task.settings, "weights", None) == "streamed"
         self._is_on = task.settings.report_samples and bool(task.tokenizer) and not is_costly
@@ -36,10 +36,14 @@ class Samples:
         """After an evaluation. The sample is as long as the time that has been saved up allows."""
         started = time.monotonic()
         seconds = SHARE_OF_TIME * (started - self._launched) - self._spent
-        is_to_come = step == self._task.steps and self._settings.sample_tokens
-        if self._is_on and seconds >= _LEAST_SECONDS and not is_to_come:
+        is_last = step == self._task.steps
+        is_to_come = is_last and self._settings.sample_tokens
+        least = _LEAST_SECONDS if is_last else self._least_seconds
+        if self._is_on and seconds >= least and not is_to_come:
             self._write(step, seconds, Display())
-            self._spent += time.monotonic() - started
+            self._spent += (taken := time.monotonic() - started)
+            if taken >= seconds:  # it was cut short, and few long ones say more than many stubs
+                self._least_seconds = 2 * taken
 
     def show_last(self, display: Display) -> None:
         if not self._settings.sample_tokens:

@@ -91,9 +91,9 @@ def memory_of(device: str, limit: int | None, processes: int = 1) -> int:
     return min(size, limit or size)
 
 
-def cpu_matrix_rate(size: int = 768, repeats: int = 5) -> float:
-    """Float32 operations a second, from a probe of about a twentieth of a second."""
-    matrix = torch.ones(size, size)
+def cpu_matrix_rate(size: int = 768, repeats: int = 5, dtype: str = "float32") -> float:
+    """Operations a second, from a probe of about a twentieth of a second."""
+    matrix = torch.ones(size, size, dtype=getattr(torch, dtype))
     seconds = []
     for _ in range(repeats):
         started = time.perf_counter()

@@ -46,7 +46,7 @@ class Footprint:
     flops_per_token: int  # forward and backward
     muon_flops: int = 0  # in one update
     scratch_bytes: int = 0  # whatever the size of the pass
-    slack: float = 1.5  # the allocator holds more than is live
+    slack: float = 1.35  # the allocator holds more than is live
     frozen: Frozen | None = None
     in_layers: int = 0  # parameters; 0 where that is unknown, and it cannot be sharded
 

@@ -125,7 +125,7 @@ class GptTask(Task):
 
     def _warn_of_a_long_run(self, resolved: Resolved[GptSettings]) -> None:
         """Before the text is prepared, which can itself take a while."""
-        from trainer.host.devices import cpu_matrix_rate
+        from trainer.host.devices import best_dtype, cpu_matrix_rate
 
         settings = self.settings
         is_gpu_preset = (
@@ -135,7 +135,11 @@ class GptTask(Task):
         flops = footprint.flops_per_token * settings.sequences_per_step * settings.seq_len
         flops += footprint.muon_flops if settings.optimizer == "muon" else 0
         if is_gpu_preset or flops * self.steps > 1e14:
-            seconds = flops * self.steps / (_SHARE_OF_MATRIX_RATE * cpu_matrix_rate())
+            is_wide = settings.dtype == "float32"
+            rate = cpu_matrix_rate(
+                dtype="float32" if is_wide else best_dtype("cpu", footprint.width)
+            )
+            seconds = flops * self.steps / (_SHARE_OF_MATRIX_RATE * rate)
             log.warning(
                 "%s take about %s on this CPU. --preset cpu_quick suits a CPU.",
                 f"The preset {settings.preset} is made for a GPU, and will"

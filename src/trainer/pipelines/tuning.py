@@ -83,7 +83,8 @@ class TuningTask(Task):
         unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
         epochs, steps = divmod(self.steps, self.steps_per_epoch)
         self.passes = epochs + steps * settings.sequences_per_step / len(self._train)
-        self.tokens = round(self.passes * self._train.tokens)
+        # A row's last token is only a target.
+        self.tokens = round(self.passes * (self._train.tokens - len(self._train)))
         self.summary = {
             "model": f"{source.name}: {self.footprint.parameters:,} parameters",
             "records": f"{report.kept:,} of {report.records:,} kept, as {report.shape}{unused}",

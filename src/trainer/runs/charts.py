@@ -49,7 +49,7 @@ def chart(
     def y(value: float) -> float:
         return round(100 * (levels[-1] - value / unit) / (levels[-1] - levels[0]), 2)
 
-    steps = [each for each in round_marks(0, last_step, 4) if each <= last_step and each % 1 == 0]
+    steps = [each for each in round_marks(0, last_step, 5) if each <= last_step and each % 1 == 0]
     return Chart(
         title,
         [_line(name, *each, x, y, unit) for name, each in shown.items()],
@@ -93,9 +93,9 @@ def _line(
 
 
 def _short(number: float) -> str:
+    if 1e3 <= abs(number) < 1e4:
+        return f"{number:,.0f}"
     for size, letter in ((1e6, "M"), (1e3, "k")):
-        if 10 * size > abs(number) >= size and letter == "k":
-            return f"{number:,.0f}"
-        if 1e3 * size > abs(number) >= size:
+        if size <= abs(number) < 1e3 * size:
             return f"{number / size:.4g}{letter}"
     return f"{number:.4g}" if abs(number) >= 1e-3 or not number else f"{number:.1e}"

@@ -56,10 +56,10 @@ class History:
     @classmethod
     def read(cls, folder: RunFolder, last_bytes: int | None = None) -> "History":
         history = cls()
-        for line in folder.logged_steps(last_bytes):
-            history.add_step(line)
         for line in filter(is_reading, folder.readings.records(last_bytes)):
             history.add_reading(line)
+        for line in folder.logged_steps(last_bytes):
+            history.add_step(line)
         return history
 
     def add_step(self, line: dict[str, Any]) -> None:
@@ -71,6 +71,8 @@ class History:
         if "sample" in line:
             self.samples = [each for each in self.samples if each["step"] != line["step"]] + [line]
             del self.samples[1 : -_MOST_SAMPLES + 1]
+        elif line["step"] == 0:  # of the model that the run starts from
+            self._add(line, "val_loss", "probe_loss")
         else:
             self.last_reading = line
             self._add(line, "memory_bytes", "gpu_memory_bytes")

@@ -51,6 +51,9 @@ class Reporter:
         if self._history.last_reading.get("step") != line["step"]:
             self._take_reading(line["step"])
 
+    def evaluated_first(self, losses: Mapping[str, float | None]) -> None:
+        self._note({"step": 0, **losses})
+
     def sampled(self, step: int, text: str) -> None:
         self._note({"step": step, "sample": text})
 

@@ -175,7 +175,7 @@ class MemorySettings(Settings):
         None,
         v.or_auto(v.SIZE),
         Kind.FREE,
-        "Fit in this, such as 2GiB; by default the container's limit, the free memory or the GPU's.",
+        "Fit in this, such as 2GiB; by default the container's limit, or the free RAM or GPU.",
     )
 
 

@@ -1,0 +1,101 @@
+import errno
+import fcntl
+import json
+import os
+import subprocess
+
+import pytest
+from helpers import command, contents, stand_in_driver
+from hub_stand_in import serving
+
+from trainer.cli.doctor import advise
+from trainer.host import limits
+from trainer.pipelines import doctor
+from trainer.settings import files
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def examine(trainer, text, out, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def call(status=0, data=text):
+        facts = trainer("doctor", "--json", "--data", data, "--out", out, status=status).json
+        assert facts["ok"] == (status == 0)
+        assert all(each["remedy"] for each in facts["checks"] if each["status"] != "ok")
+        return {each["name"]: each for each in facts["checks"]}
+
+    return call
+
+
+def test_it_leaves_nothing_behind_and_ends_with_what_suits(examine, trainer, tmp_path):
+    before = contents(tmp_path)
+    checks = examine()
+    assert contents(tmp_path) == before
+    assert [checks[name]["status"] for name in ("data", "hub", "versions")] == ["ok"] * 3
+    assert checks["output"]["facts"]["writable"]
+    assert "--preset" in trainer("doctor", "--out", tmp_path).out.rpartition("\n\n")[2]
+
+
+def test_a_containers_limits_count_and_not_the_hosts(examine, monkeypatch):
+    monkeypatch.setattr(limits, "cpu_quota", lambda: 0.5)
+    monkeypatch.setattr(limits, "memory_limit", lambda: GIB // 2)
+    monkeypatch.setattr(doctor.paging, "memory_limit", limits.memory_limit)
+    checks = examine()
+    assert checks["cores"]["facts"]["usable"] == 1 and "--cpus" in checks["cores"]["remedy"]
+    assert checks["memory"]["facts"]["usable_bytes"] == GIB // 2
+    assert "--memory" in checks["memory"]["remedy"]
+
+
+def test_an_output_that_runs_would_refuse_is_a_problem(examine, out, tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fcntl, "flock", no_locks)
+        assert "no file locks" in examine(1)["output"]["problem"]
+    out.touch()
+    checks = examine(1, data=tmp_path / "none")
+    assert "is a file" in checks["output"]["problem"]
+    assert checks["data"]["status"] == "warning"
+
+
+@pytest.mark.parametrize(
+    ("fault", "found"), [(None, "reachable"), ("outage", "HTTP 503"), ("silent", "no answer")]
+)
+def test_the_hub_is_asked_and_no_secret_is_shown(chat_model, tmp_path, fault, found):
+    driver = stand_in_driver(tmp_path / "driver", 12040)
+    with serving(chat_model) as hub:
+        hub.fault = fault
+        variables = {"HF_ENDPOINT": hub.url.replace("//", "//me:secret@"), "HF_TOKEN": "hf_secret"}
+        variables |= {"LD_LIBRARY_PATH": str(driver.parent), "HF_HUB_OFFLINE": "0"}
+        ran = subprocess.run(
+            command("doctor", "--json"),
+            env=os.environ | variables,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+    checks = {each["name"]: each for each in json.loads(ran.stdout)["checks"]}
+    assert found in checks["hub"]["found"] and "a token" in checks["hub"]["found"]
+    assert "secret" not in ran.stdout + ran.stderr
+    assert "for CUDA 12.4" in checks["gpu"]["found"] and checks["gpu"]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("cards", "image", "preset"),
+    [
+        ([], "cpu-lowmem", "cpu_quick"),
+        ([7.8], "cuda-consumer", "quick_test"),
+        ([15.6], "cuda-consumer", "gpu_16gb"),
+        ([23.6], "cuda-consumer", "rtx3090_8h"),
+        ([23.6, 11.7], "cuda-datacenter", "quick_test"),
+        ([39.4], "cuda-datacenter", "gpu_40gb_quality"),
+    ],
+)
+def test_the_advice_follows_the_smallest_card(cards, image, preset):
+    advice = advise(8 * GIB, [{"memory_bytes": int(each * GIB)} for each in cards])
+    assert (advice["image"], advice["presets"]["gpt"]) == (image, preset)
+    assert all(name in files.presets(pipeline) for pipeline, name in advice["presets"].items())

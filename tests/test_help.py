@@ -1,0 +1,63 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from helpers import program
+
+from trainer.cli.commands import Commands
+from trainer.cli.display import Output
+from trainer.cli.pipelines import PIPELINES
+from trainer.host.signals import StopRequest
+
+COMMANDS = {each.name: each for each in Commands(StopRequest(), Output()).all()}
+
+
+@pytest.fixture(autouse=True)
+def small_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+
+def test_the_first_screen_lists_every_command(trainer):
+    screen = "\n".join(trainer("--help").out.splitlines()[:25])
+    assert [name for name in COMMANDS if f"\n  {name} " not in screen] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_has_an_example_that_parses_and_lists_each_flag_once(trainer, name):
+    shown, command = trainer(name, "--help").out, COMMANDS[name]
+    _, called, *args = shlex.split(re.search("Example: (.*)", shown)[1])
+    assert called == name
+    command.make_context(name, args)
+    listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", shown, re.MULTILINE)
+    declared = command.schema.declarations() if hasattr(command, "schema") else ["json"]
+    assert sorted(listed) == sorted(each.replace("_", "-") for each in declared)
+    if name in PIPELINES:
+        screen = "\n".join(shown.splitlines()[:24])
+        assert all(each in screen for each in ("--data", "--out", "--preset", "dry-run"))
+
+
+def test_a_default_is_what_a_user_gets_with_the_default_preset(trainer):
+    assert "0 is all. [default: 50]" in " ".join(trainer("instruct", "--help").out.split())
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("sta", "status"),
+        ("gpt --max-", "--max-steps --max-time"),
+        ("gpt --preset rtx", "rtx3090_8h rtx3090_quality"),
+        ("lora --preset o", "offload"),
+        ("sft --report-to t", "tensorboard"),
+        ("k8s l", "lora"),
+    ],
+)
+def test_bash_completes(typed, offered):
+    script = f"""eval "$(_TRAINER_COMPLETE=bash_source trainer)"
+        COMP_WORDS=(trainer {typed}); COMP_CWORD={len(typed.split())}
+        _trainer_completion trainer; echo "${{COMPREPLY[@]}}" """
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    said = subprocess.check_output([program("bash"), "-c", script], env=os.environ | {"PATH": path})
+    assert sorted(said.decode().split()) == offered.split()

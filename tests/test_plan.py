@@ -1,0 +1,115 @@
+"""--dry-run. How near its memory and time come is for benchmarks/plan_accuracy.py."""
+
+import itertools
+import shutil
+from types import SimpleNamespace
+
+import pytest
+from helpers import contents, manifest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from tiny_models import save_chat_model
+
+from trainer.engine import disk, probe
+from trainer.engine.pace import pauses_from
+from trainer.engine.task import Position
+
+
+def tensor_bytes(folder):
+    total = 0
+    for path in folder.rglob("*.safetensors"):
+        with safe_open(path, "np") as file:
+            total += sum(file.get_tensor(name).nbytes for name in file.offset_keys())
+    return total
+
+
+def test_the_plan_is_what_the_run_then_does(train, out):
+    said = train("--dry-run", "--json", keep_checkpoints=0, export="none")
+    plan = said.json["plan"]
+    assert not out.exists()
+    assert "probe failed" not in said.err
+    train(keep_checkpoints=0, export="none")
+    run = manifest(out)
+    assert (plan["steps"], plan["tokens"]) == (run["step"], run["result"]["tokens"])
+    assert 4 * plan["trained_parameters"] == tensor_bytes(out / "model")
+    assert plan["parameters"] >= plan["trained_parameters"]
+    assert plan["disk_bytes"] == pytest.approx(tensor_bytes(out), rel=0.01)
+    assert plan["seconds"] > 0 < plan["peak_memory_bytes"] <= plan["allowed_memory_bytes"]
+    assert said.json["settings"] | {"dry_run": False, "json": False} == run["settings"]
+
+
+def test_in_words_it_gives_each_source_and_ends_with_the_plan(gpt, monkeypatch):
+    monkeypatch.setenv("TRAINER_SEED", "5")
+    settings, plan = gpt("--dry-run").out.split("The plan\n")
+    assert "5  (environment)" in settings
+    assert [line.split()[0] for line in plan.splitlines()] == (
+        ["model", "data", "length", "memory", "tokens", "disk", "time"]
+    )
+
+
+def test_of_a_run_that_has_begun_it_plans_the_rest_and_changes_nothing(gpt, out, after_step):
+    gpt(stop=after_step(5), status=75)
+    before = contents(out)
+    assert gpt("--dry-run", "--json").json["plan"]["steps_done"] == 5
+    assert gpt("--dry-run", "--json", "--overwrite").json["plan"]["steps_done"] == 0
+    assert contents(out) == before
+    gpt()
+    assert "this run has finished" in gpt("--dry-run").out
+
+
+@pytest.mark.parametrize("pipeline", ["sft", "instruct", "lora"])
+def test_it_reads_no_weights(tune, chat_model, tmp_path, pipeline):
+    bare = shutil.copytree(chat_model, tmp_path / "bare")
+    (bare / "model.safetensors").write_bytes(b"no tensors")
+    assert tune("--dry-run", "--json", pipeline=pipeline, model=bare).json["plan"]["seconds"] > 0
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma2"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"pipeline": "sft", "optimizer": "muon"},
+        {"pipeline": "lora", "weights": "streamed", "recomputed_layers": 1},
+        {"pipeline": "lora", "processes": 2},
+    ],
+)
+def test_a_stand_in_with_fewer_layers_and_tokens_can_be_timed(
+    tune, tmp_path, monkeypatch, family, settings
+):
+    monkeypatch.setattr(probe, "_MOST_HEAD_VALUES", 32 * 100)
+    model = save_chat_model(tmp_path / "model", family, num_hidden_layers=4)
+    assert tune("--dry-run", "--json", model=model, **settings).json["plan"]["seconds"] > 0
+
+
+def test_a_probe_that_fails_costs_only_the_time(gpt, monkeypatch):
+    monkeypatch.setattr(probe.Probe, "timings", lambda _: 1 / 0)
+    said = gpt("--dry-run", "--json")
+    assert (said.json["plan"]["seconds"], said.json["plan"]["steps"]) == (None, 12)
+    assert "probe failed" in said.err
+
+
+def test_it_refuses_what_the_run_would(gpt, out, monkeypatch):
+    for args in ([], ["--dry-run"]):
+        said = gpt(*args, n_embd=8192, n_layer=1000, status=2).err
+        assert "needs at least" in said and "smaller model" in said
+    monkeypatch.setattr(disk, "free_bytes", lambda _: 1000)
+    assert gpt("--dry-run", status=1).err == gpt(status=1).err
+    assert not out.exists()
+
+
+@given(st.integers(1, 60), *[st.integers(1, 20)] * 3, st.booleans(), st.data())
+def test_evaluations_and_saves_are_counted_once_each(steps, every, saving, epoch, each, data):
+    settings = SimpleNamespace(
+        eval_interval=every, save_interval=saving, save_each_epoch=each, always_save_checkpoint=0
+    )
+    task = SimpleNamespace(
+        settings=settings, steps=steps, steps_per_epoch=epoch, position=lambda _: Position()
+    )
+    first = data.draw(st.integers(1, steps))
+
+    def count(*intervals):
+        due = itertools.product(range(first, steps + 1), (*intervals, steps))
+        return len({step for step, interval in due if step % interval == 0})
+
+    assert pauses_from(first, task) == (count(every, epoch), count(saving, *[epoch] * each))
