@@ -58,7 +58,7 @@ def test_an_output_that_runs_would_refuse_is_a_problem(examine, out, tmp_path, m
     out.touch()
     checks = examine(1, data=tmp_path / "none")
     assert "is a file" in checks["output"]["problem"]
-    assert checks["data"]["status"] == "warning"
+    assert checks["data"]["status"] == "problem"
 
 
 @pytest.mark.parametrize(

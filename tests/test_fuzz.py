@@ -258,6 +258,7 @@ def test_the_files_of_a_run(train, trainer, after_step, out, tmp_path, is_finish
         with damaged(path, chance):
             said = [
                 trainer("diff", out, whole, status=(0, 2)),
+                trainer("status", out, status=(0, 2)),
                 trainer("reproduce", out, status=(0, 1, 2)),
                 trainer("sample", out, "--max-new-tokens", 1, "--prompt", "the", status=(0, 1, 2)),
                 trainer("eval", out, status=(0, 1, 2)),

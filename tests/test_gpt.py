@@ -77,6 +77,7 @@ def test_the_run_folder_holds_what_the_contract_says(gpt, data, out):
         ".jsonl",
         ".md",
         ".safetensors",
+        ".html",
     }
     assert {path.stat().st_mode for path in out.glob("model/*")} == {
         (out / "run.json").stat().st_mode
@@ -165,7 +166,7 @@ def test_raw_text_is_prepared_once_and_again_only_if_the_cache_is_damaged(gpt, t
 def test_with_no_cache_the_run_folder_serves_and_bad_input_leaves_no_trace(
     gpt, text, out, monkeypatch
 ):
-    monkeypatch.setattr("trainer.host.volumes._shared_cache", lambda: None)
+    monkeypatch.setattr("trainer.host.volumes.lasting_cache", lambda: None)
     gpt(data=text, seq_len=5000, status=2)
     assert not out.exists()
     gpt(data=text)

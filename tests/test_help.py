@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import program
+from helpers import command, program
 
 from trainer.cli.commands import Commands
 from trainer.cli.display import Output
@@ -37,6 +37,13 @@ def test_each_has_an_example_that_parses_and_lists_each_flag_once(trainer, name)
     if name in PIPELINES:
         screen = "\n".join(shown.splitlines()[:24])
         assert all(each in screen for each in ("--data", "--out", "--preset", "dry-run"))
+
+
+def test_zsh_is_offered_a_value_with_the_flag_that_it_would_replace():
+    variables = {"_TRAINER_COMPLETE": "zsh_complete", "COMP_CWORD": "2"}
+    variables["COMP_WORDS"] = "trainer gpt --preset=cp"
+    said = subprocess.check_output(command(), env=os.environ | variables, text=True)
+    assert "--preset=cpu_quick" in said.splitlines()
 
 
 def test_a_default_is_what_a_user_gets_with_the_default_preset(trainer):

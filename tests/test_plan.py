@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from tiny_models import save_chat_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.engine import disk, probe
+from trainer.engine.learner import Learner
 from trainer.engine.pace import pauses_from
 from trainer.engine.task import Position
 
@@ -82,6 +84,12 @@ def test_a_stand_in_with_fewer_layers_and_tokens_can_be_timed(
     assert tune("--dry-run", "--json", model=model, **settings).json["plan"]["seconds"] > 0
 
 
+def test_it_warns_of_what_would_show_only_later(gpt):
+    assert "lacks a part of --sample-prompt" in gpt("--dry-run", sample_prompt="€").err
+    gpt()
+    assert "would delete the run" in gpt("--dry-run", "--overwrite").err
+
+
 def test_a_probe_that_fails_costs_only_the_time(gpt, monkeypatch):
     monkeypatch.setattr(probe.Probe, "timings", lambda _: 1 / 0)
     said = gpt("--dry-run", "--json")
@@ -98,13 +106,61 @@ def test_it_refuses_what_the_run_would(gpt, out, monkeypatch):
     assert not out.exists()
 
 
-@given(st.integers(1, 60), *[st.integers(1, 20)] * 3, st.booleans(), st.data())
-def test_evaluations_and_saves_are_counted_once_each(steps, every, saving, epoch, each, data):
-    settings = SimpleNamespace(
-        eval_interval=every, save_interval=saving, save_each_epoch=each, always_save_checkpoint=0
-    )
+@pytest.mark.parametrize("recomputed", [0, 2, 6])
+@pytest.mark.parametrize("pipeline", ["sft", "lora"])
+def test_scaled_up_the_stand_in_does_the_work_of_the_whole_model(
+    tune, tmp_path, monkeypatch, pipeline, recomputed
+):
+    """With multiplications for a clock, so that it comes out the same on any machine."""
+    model = save_chat_model(tmp_path / "model", num_hidden_layers=6, vocab_size=2000)
+    settings = {"pipeline": pipeline, "model": model, "recomputed_layers": recomputed}
+    found, timings, step, in_steps = [], probe.Probe.timings, Learner.step, []
+
+    def counted_step(*args):
+        in_steps.append(-counter.operations)
+        after = step(*args)
+        in_steps.append(counter.operations)
+        return after
+
+    monkeypatch.setattr(probe, "_MOST_HEAD_VALUES", 32 * 500)
+    monkeypatch.setattr(probe.Probe, "_now", lambda _: counter.operations)
+    monkeypatch.setattr(probe.Probe, "timings", lambda own: found.append(timings(own)) or found[0])
+    monkeypatch.setattr(Learner, "step", counted_step)
+    with Products() as counter:
+        tokens = tune("--dry-run", "--json", **settings).json["plan"]["tokens"]
+        tune(**settings)
+    assert found[0].trained_token * tokens == pytest.approx(sum(in_steps), rel=0.15)
+
+
+class Products(TorchDispatchMode):
+    operations = 1
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__.partition(".")[0] in ("mm", "addmm", "addmm_"):
+            self.operations += args[-2].numel() * args[-1].shape[1]
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("changes", [{"always_save_checkpoint": True}, {"resume": True}])
+def test_the_disk_follows_the_saves_that_are_to_come(gpt, out, tmp_path, changes):
+    settings = {"save_interval": 5, "keep_checkpoints": 0, "max_steps": 23} | changes
+    if "resume" in changes:
+        gpt(out=tmp_path / "first")
+        settings["resume"] = tmp_path / "first"
+    planned = gpt("--dry-run", "--json", **settings).json["plan"]["disk_bytes"]
+    gpt(**settings)
+    assert planned == pytest.approx(tensor_bytes(out), rel=0.01)
+
+
+@given(st.integers(1, 60), *[st.integers(1, 20)] * 3, *[st.booleans()] * 3, st.data())
+def test_evaluations_and_saves_are_counted_once_each(
+    steps, every, saving, epoch, each_epoch, always, in_segments, data
+):
+    settings = SimpleNamespace(eval_interval=every, save_interval=saving, epochs=2)
+    settings.save_each_epoch, settings.always_save_checkpoint = each_epoch, always
+    position = Position(segment=1 if in_segments else None)
     task = SimpleNamespace(
-        settings=settings, steps=steps, steps_per_epoch=epoch, position=lambda _: Position()
+        settings=settings, steps=steps, steps_per_epoch=epoch, position=lambda _: position
     )
     first = data.draw(st.integers(1, steps))
 
@@ -112,4 +168,5 @@ def test_evaluations_and_saves_are_counted_once_each(steps, every, saving, epoch
         due = itertools.product(range(first, steps + 1), (*intervals, steps))
         return len({step for step, interval in due if step % interval == 0})
 
-    assert pauses_from(first, task) == (count(every, epoch), count(saving, *[epoch] * each))
+    also = [epoch] * each_epoch + [2 * epoch] * in_segments + [every, epoch] * always
+    assert pauses_from(first, task) == (count(every, epoch), count(saving, *also))

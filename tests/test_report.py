@@ -7,11 +7,13 @@ import re
 import subprocess
 
 import pytest
-from helpers import manifest, outcome, program, prose
+from helpers import ROOT, manifest, outcome, program, prose
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trainer.engine import samples
+from trainer.engine.sampling import Writer
+from trainer.host.signals import StopRequest
 from trainer.runs import report
 from trainer.runs.charts import chart
 from trainer.runs.history import Curve
@@ -96,6 +98,27 @@ def test_samples_change_nothing_else(train, out, always_sampling):
     assert (out / "report.html").read_text().count('class="sample"') > 1
     assert 'class="sample"' not in (out.with_name("silent") / "report.html").read_text()
     assert outcome(out) == outcome(out.with_name("silent"))
+
+
+def test_a_stop_during_a_sample_loses_nothing(gpt, out, always_sampling, monkeypatch):
+    gpt(out=out.with_name("straight"))
+    stop, reply = StopRequest(), Writer.reply
+    with monkeypatch.context() as patch:
+        patch.setattr(Writer, "reply", lambda *a, **k: stop.request("SIGTERM") or reply(*a, **k))
+        gpt(stop=stop, status=75)
+    assert manifest(out)["checkpoint_step"] == 4
+    gpt()
+    assert outcome(out) == outcome(out.with_name("straight"))
+
+
+def test_no_sample_on_the_way_where_it_could_change_or_outgrow_the_run(
+    gpt, continual, out, always_sampling
+):
+    gpt(sample_prompt="the " * 200)
+    own = {"model_factory": f"{ROOT}/configs/examples/own_model.py:build", "tokenizer": "bytes"}
+    continual(**own, model=None, out=out.with_name("own"))
+    for run in (out, out.with_name("own")):
+        assert 'class="sample"' not in (run / "report.html").read_text()
 
 
 def test_it_is_renewed_at_each_save_and_its_failure_ends_no_run(gpt, out, monkeypatch):

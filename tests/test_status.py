@@ -7,7 +7,19 @@ import sys
 import threading
 
 import pytest
-from helpers import ROOT, TINY, command, contents, flags, lines, logged_steps, spawn, wait_for
+from helpers import (
+    ROOT,
+    TINY,
+    command,
+    contents,
+    flags,
+    lines,
+    logged_steps,
+    manifest,
+    spawn,
+    wait_for,
+    write_jsonl,
+)
 
 from trainer.runs.lock import RunLock
 from trainer.settings.errors import LastingError
@@ -52,6 +64,24 @@ def test_a_stopped_and_then_finished_run(trainer, train, out, after_step):
     assert (facts["eta_seconds"], facts["model"]) == (None, str(out / "model"))
     plot = trainer("status", out).out.partition("\n\n")[2]
     assert plot.count("·") > 5 and plot.count("●") > 1
+
+
+def test_the_validation_loss_is_found_however_long_ago(trainer, gpt, out, after_step, monkeypatch):
+    monkeypatch.setattr("trainer.runs.status._RECENT_BYTES", 400)
+    gpt(stop=after_step(7), status=75)
+    evaluated = lines(out / "metrics.jsonl")[3]
+    assert trainer("status", out, "--json").json["val_loss"] == evaluated["val_loss"]
+
+
+def test_the_eta_does_not_run_down_while_the_run_is_stopped(trainer, gpt, out, after_step):
+    gpt(stop=after_step(7), status=75)
+    long_ago = {"time": "2020-01-01T00:00:00+00:00", "step": 7, "eta_seconds": 5000}
+    write_jsonl(out / ".readings.jsonl", [long_ago])
+    (out / "run.json").write_text(json.dumps(manifest(out) | {"status": "running"}))
+    assert trainer("status", out / "best", "--json").json["state"] == "stopped"  # by its events
+    (lock := RunLock(out)).acquire()
+    assert trainer("status", out, "--json").json["eta_seconds"] > 4000
+    lock.release()
 
 
 def test_a_failed_run_says_why(trainer, gpt, out):

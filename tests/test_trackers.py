@@ -1,7 +1,11 @@
 """--report-to, judged by the trackers' own readers."""
 
+import fcntl
 import json
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 from helpers import TINY, flags, lines, logged_steps, manifest, spawn, wait_for
@@ -56,7 +60,7 @@ def logged(run, name="loss"):
 
 
 def test_one_curve_across_a_start_without_them_a_stop_and_a_kill(gpt, data, out, after_step):
-    settings = {"max_steps": 150, "save_interval": 70, "report_to": "tensorboard,wandb"}
+    settings = {"max_steps": 400, "save_interval": 300, "report_to": "tensorboard,wandb"}
     gpt(**settings | {"report_to": None}, stop=after_step(3), status=75)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trackers, "_SECONDS_TO_STOP", 100)
@@ -66,6 +70,7 @@ def test_one_curve_across_a_start_without_them_a_stop_and_a_kill(gpt, data, out,
             wait_for(lambda: logged_steps(out) > 20, process)
         finally:
             process.kill()
+    assert manifest(out)["status"] == "running"
     assert "Reporting" not in gpt(**settings).err
     assert in_tensorboard(out) == logged(out)
     assert in_tensorboard(out, "val_loss") == logged(out, "val_loss")
@@ -92,10 +97,19 @@ def test_a_tracker_that_fails_or_stalls_stops_no_run(gpt, out, monkeypatch):
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setenv("WANDB_MODE", "online")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 3)
+        monkeypatch.setattr(trackers, "SECONDS_TO_FINISH", 3)
         assert "did not finish in time" in gpt("--overwrite", report_to="wandb").err
     assert manifest(out)["status"] == "finished"
     assert "0" * 40 not in (out / "report.html").read_text()
+
+
+def test_a_stuck_tracker_does_not_outlive_a_killed_run_for_long(gpt, out):
+    gpt()
+    (out / "wandb").mkdir()
+    fcntl.flock(held := os.open(out / "wandb", os.O_RDONLY), fcntl.LOCK_EX)
+    tracker = [sys.executable, "-m", "trainer.runs.tracking", "wandb", out, "0", "0.1"]
+    assert subprocess.run(tracker, stdin=subprocess.DEVNULL, timeout=100).returncode == 1
+    os.close(held)
 
 
 def test_a_missing_library_or_a_link_out_of_the_run_is_a_warning(gpt, out, tmp_path, monkeypatch):

@@ -251,10 +251,10 @@ class Commands:
         self._member.run(lambda team, shown: take_part(task, team, stop, shown, resolved, None))
 
     def _doctor(self, flags: Mapping[str, str]) -> None:
-        settings = self._resolve("doctor", DoctorSettings, flags).settings
+        resolved = self._resolve("doctor", DoctorSettings, flags)
         from trainer.cli.doctor import run_doctor
 
-        run_doctor(settings)
+        run_doctor(resolved)
 
     def _prepare(self, inputs: Sequence[str], flags: Mapping[str, str]) -> None:
         settings = self._resolve("prepare", PrepareSettings, flags).settings

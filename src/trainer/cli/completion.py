@@ -1,10 +1,11 @@
 """What a shell offers for a flag's value."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import CompletionItem, split_arg_string
 
 from trainer.settings import files
 from trainer.settings.declare import Declaration
@@ -18,7 +19,17 @@ def paths(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionI
 
 
 def among(names: Callable[[], list[str] | dict[str, Path]]) -> Completer:
-    return lambda _, __, typed: [CompletionItem(each) for each in names() if each.startswith(typed)]
+    return lambda _, __, typed: [
+        CompletionItem(_flag_in_word() + each) for each in names() if each.startswith(typed)
+    ]
+
+
+def _flag_in_word() -> str:
+    """zsh puts what is offered in place of the whole of `--preset=cp`."""
+    if os.environ.get("_TRAINER_COMPLETE") != "zsh_complete":
+        return ""
+    words = split_arg_string(os.environ["COMP_WORDS"])[int(os.environ["COMP_CWORD"]) :]
+    return "".join(words[0].rpartition("=")[:2]) if words else ""
 
 
 def completer(command: str, declaration: Declaration) -> Completer | None:

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.cli.display import aligned, printable, write_result
 from trainer.pipelines.doctor import Check, examine
 from trainer.settings.errors import TrainerError
+from trainer.settings.layers import Resolved
 from trainer.settings.tools import DoctorSettings
 
 _GIB = 1 << 30
@@ -18,8 +19,9 @@ _GPT_PRESETS = {38: "gpu_40gb_quality", 22: "rtx3090_8h", 14: "gpu_16gb", 0: "qu
 _BYTES_PER_TUNED_PARAMETER, _BYTES_BESIDES_TUNING = 18, _GIB
 
 
-def run_doctor(settings: DoctorSettings) -> None:
-    checks = examine(settings)
+def run_doctor(resolved: Resolved[DoctorSettings]) -> None:
+    settings = resolved.settings
+    checks = examine(settings, needs_data=resolved.is_given("data"))
     facts = {each.name: each.facts for each in checks}
     advice = advise(facts["memory"]["usable_bytes"], facts["gpu"]["cards"])
     problems = [each.name for each in checks if each.status == "problem"]

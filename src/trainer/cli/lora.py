@@ -96,6 +96,7 @@ class LoraCommand:
             gc.collect()
             memory.release_freed_memory()
             memory.forget_peak()
+            self._stop.run_began = time.monotonic()
         if failures:
             may_pass = any(not isinstance(each, InputError) for each in failures.values())
             kind = TrainerError if may_pass else InputError

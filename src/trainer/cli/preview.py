@@ -15,7 +15,10 @@ def show_preview(preview: Preview, as_json: bool) -> None:
         facts = {"pipeline": resolved.command, "settings": values, "sources": resolved.sources}
         write_result(json.dumps(facts | {"plan": asdict(plan)}))
         return
-    sourced = {name: f"{value}  ({resolved.sources[name]})" for name, value in values.items()}
+    sources = {**resolved.sources, **dict.fromkeys(preview.chosen, "chosen here")}
+    # What the user set comes last, where it stays on the screen.
+    names = sorted(values, key=lambda name: (resolved.is_given(name), sources[name] != "default"))
+    sourced = {name: f"{values[name]}  ({sources[name]})" for name in names}
     free = plan.free_disk_bytes
     lines = {
         **preview.summary,
@@ -37,6 +40,7 @@ def _time(preview: Preview) -> str:
     where = f"{'GPU' if settings.device == 'cuda' else 'CPU'} in {settings.dtype}"
     notes = {
         f", from step {plan.steps_done:,}": plan.steps_done,
+        ", timed while other programs took its cores": plan.cores_were_busy,
         ", timed without compiling": settings.compile,
         ", and what the processes spend on exchanging gradients": preview.processes > 1,
         "; --max-time will stop it before that": plan.seconds > (settings.max_time or plan.seconds),

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.cli.display import aligned, printable, table, write_result
 from trainer.host.units import format_duration, format_rate
-from trainer.runs.folder import MANIFEST, RunFolder
+from trainer.runs.folder import MANIFEST, RunFolder, run_that_owns
 from trainer.runs.history import History
 from trainer.runs.status import MOST_DEPTH, is_run, runs_below, status_of
 from trainer.settings.errors import InputError, first_line
@@ -26,7 +26,8 @@ _MEANINGS = {
 
 
 def run_status(name: str | None, as_json: bool) -> None:
-    path = Path(name or ("/output" if image_name() else "runs"))
+    path = Path(name or ("/output" if image_name() else "." if is_run(Path()) else "runs"))
+    path = run_that_owns(path) or path
     path = path.parent if path.name == MANIFEST and path.is_file() else path
     if is_run(path):
         facts = status_of(RunFolder(path))
@@ -62,9 +63,7 @@ def _describe(run: Mapping[str, Any]) -> str:
         "ETA" if state == "running" else "time to go": _duration(run["eta_seconds"]),
         "last wrote": run["silent_seconds"] and f"{_duration(run['silent_seconds'])} ago",
         "checkpoint": run["checkpoint"] or "none",
-        "last stop": stop
-        and f"{stop['reason']}, at step {stop['step']:,}"
-        + (f" ({stop['time']})" if stop["time"] else ""),
+        "last stop": stop and _stop(stop),
         "model": run["model"],
         "report": run["report"],
     }
@@ -88,6 +87,12 @@ def _listing(runs: list[dict[str, Any]]) -> str:
             )
         )
     return table(rows)
+
+
+def _stop(stop: Mapping[str, Any]) -> str:
+    # A failure's event holds the last step that was logged, and not the one that failed.
+    step = "" if stop["event"] == "failure" else f", at step {stop['step']:,}"
+    return f"{stop['reason']}{step}" + (f" ({stop['time']})" if stop["time"] else "")
 
 
 def _progress(run: Mapping[str, Any]) -> str:

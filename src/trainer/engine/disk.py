@@ -50,7 +50,7 @@ def bytes_at_most(task: Task, first_step: int = 0) -> int:
     segments = min(segments, getattr(settings, "keep_segments", 0) or segments)
     keep = settings.keep_checkpoints or task.steps
     if settings.always_save_checkpoint:
-        keep += pauses_from(1, task)[0]
+        keep += pauses_from(first_step + 1, task)[0]
     exported = _BYTES_PER_EXPORTED[settings.quantize] * (settings.export != "none")
     besides = segments * _model_bytes(task) + exported * task.footprint.trained_parameters
     return _peak_bytes(task, first_step, keep) + int(besides)

@@ -13,12 +13,14 @@ from trainer.engine.pace import pauses_from
 from trainer.engine.probe import Probe
 from trainer.engine.task import Task
 from trainer.host import files, volumes
-from trainer.host.team import Team
+from trainer.host.limits import seconds_waited_for_cores
+from trainer.host.team import Team, is_started_as_member
 from trainer.runs.folder import RunFolder
 from trainer.runs.restart import Start
 from trainer.settings.errors import first_line
 
 _PROBE_BYTES = 16 << 20
+_BUSY_SHARE = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Forecast:
     disk_bytes: int  # the most that --out holds at any time
     free_disk_bytes: int | None
     seconds: float | None  # from launch to exit, for the steps that are left
+    cores_were_busy: bool  # during the probe
 
 
 def forecast(
@@ -43,11 +46,20 @@ def forecast(
 ) -> Forecast:
     """`launched` is when a real run would have been, to get as far as this by now."""
     done = task.steps if start.is_finished else start.step
-    seconds = None
+    seconds: float | None = None
+    started, waited = time.monotonic(), seconds_waited_for_cores()
     try:
-        seconds = 0.0 if start.is_finished else _seconds(task, choice, team, done, launched)
+        if start.is_finished:
+            seconds = 0.0
+        elif folder.lock.is_live():  # a probe would take its cores and its memory
+            log.warning(
+                "A run is live in %s: this one would exit 1, and is not timed.", folder.path
+            )
+        elif not (is_started_as_member() and os.environ["RANK"] != "0"):
+            seconds = _seconds(task, choice, team, done, launched)
     except Exception as error:  # a model's code may fail in any way on a stand-in
         log.warning("The time is unknown, as the probe failed: %s", first_line(error))
+    thread_seconds = (time.monotonic() - started) * choice.arithmetic.threads
     return Forecast(
         task.footprint.parameters,
         task.footprint.trained_parameters,
@@ -57,9 +69,10 @@ def forecast(
         round(task.passes, 4),
         choice.peak_bytes,
         choice.allowed_bytes,
-        disk.bytes_at_most(task),
+        disk.bytes_at_most(task, 0 if start.manifest else start.step),
         volumes.free_bytes(folder.path),
         seconds and round(seconds, 1),
+        bool(seconds) and seconds_waited_for_cores() - waited > _BUSY_SHARE * thread_seconds,
     )
 
 

@@ -147,8 +147,7 @@ class Learner:
         return after
 
     def evaluate(self, step: int, advance: Advance) -> dict[str, float]:
-        # Narrower products would round away much of a tuned model's small changes.
-        scorer = self._scorer.in_float32() if self._task.steps_per_epoch else self._scorer
+        scorer = self._scorer.for_evaluation()
 
         def loss_of(batch: Batch) -> Tensor:
             self.check_stop()

@@ -93,7 +93,7 @@ class Loop:
             step, rate, eta = progress.step, self._pace.rate, self._eta(progress.step)
             self._display.stepped(step, self._task.steps, progress.loss, rate, eta)
             if self._learner.is_leader:
-                self._recorder.reporter.stepped(step, rate, eta)
+                self._recorder.reporter.stepped(step, progress.loss, rate, eta)
         return progress
 
     def _conclude(self, progress: Progress) -> None:

@@ -64,9 +64,10 @@ class Scorer:
         if compiled and self.head:
             self.head.compile(sizes_vary=sizes_vary)
 
-    def in_float32(self) -> "Scorer":
+    def for_evaluation(self) -> "Scorer":
+        """Narrower products would round away much of a tuned model's small changes."""
         exact = copy.copy(self)
-        exact._dtype = torch.float32
+        exact._dtype = self._dtype if self._is_our_own else torch.float32
         return exact
 
     def summed_loss(self, batch: Batch) -> Tensor:

@@ -12,18 +12,19 @@ def pauses_from(step: int, task: Task) -> tuple[int, int]:
     """How many evaluations and saves are due from the end of that step on."""
     settings, steps, epoch = task.settings, task.steps, task.steps_per_epoch
 
-    def before_last(interval: int) -> int:
-        return (steps - 1) // interval - (step - 1) // interval
+    def times(*intervals: int | None) -> int:
+        """The last step, and those that are a multiple of any."""
+        if not (given := list(filter(None, intervals))):
+            return 1
+        first, *others = given
+        own = (steps - 1) // first - (step - 1) // first
+        return own + times(*others) - times(*(math.lcm(first, each) for each in others)) + 1
 
-    def times(first: int | None, second: int | None) -> int:
-        first, second = first or steps, second or steps
-        return 1 + before_last(first) + before_last(second) - before_last(math.lcm(first, second))
-
-    evaluations = times(settings.eval_interval, epoch)
+    evaluating = (settings.eval_interval, epoch)
     # A segment ends with a save too.
     each_segment = epoch and task.position(1).segment and epoch * getattr(settings, "epochs", 1)
-    saves = times(settings.save_interval, epoch if settings.save_each_epoch else each_segment)
-    return evaluations, max(saves, evaluations * settings.always_save_checkpoint)
+    saving = (settings.save_interval, epoch if settings.save_each_epoch else each_segment)
+    return times(*evaluating), times(*saving, *evaluating * settings.always_save_checkpoint)
 
 
 class Pace:

@@ -24,8 +24,8 @@ _BASE_BYTES = {"cpu": 450 << 20, "cuda": 1536 << 20}
 _WARM_UP_BYTES = 48 << 20
 # Float32 weights, gradients, and two values of optimizer state or scratch.
 _BYTES_PER_PARAMETER = 16
-# Of the activations of a CPU: norms and the residual stream stay in float32.
-_SHARE_IN_BFLOAT16 = 0.8
+# Of a footprint's activations, as measured. Norms and the residual stream stay in float32.
+_SHARE_ON_A_CPU = {"float32": 0.9, "bfloat16": 0.72, "float16": 0.72}
 _COST_OF_RECOMPUTING = 0.4
 # What a pass costs whatever its size, in tokens. Over 16 times that, a larger pass gains nothing.
 _COST_OF_A_PASS = {"resident": 64, "streamed": 128, "from disk": 256}
@@ -125,12 +125,15 @@ class Planner:
     def _own_bytes(self, plan: Plan) -> int:
         footprint = self._footprint
         longest = self._rows.longest
-        tokens = max(longest, min(plan.tokens_per_pass, self._sequences * longest))
+        tokens = max(
+            longest,
+            int(min(plan.tokens_per_pass, self._sequences * longest, self._rows.most_a_step)),
+        )
         activations = footprint.activation_bytes(tokens, plan.recomputed_layers)
         is_plain = not footprint.frozen or plan.parallel == "fsdp"
+        if self._device == "cpu" and is_plain:
+            activations = int(_SHARE_ON_A_CPU[self._dtype] * activations)
         if self._dtype != "float32" and is_plain:
-            if self._device == "cpu":
-                activations = int(_SHARE_IN_BFLOAT16 * activations)
             # The narrowed copy of a weight is kept for the backward pass, sharded or not.
             activations += int(2 * footprint.in_layers * (1 - self._recomputed_share(plan)))
         return self._state_bytes(plan) + footprint.scratch_bytes + activations

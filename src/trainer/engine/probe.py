@@ -92,7 +92,7 @@ class Probe:
         return seconds, batch.tokens
 
     def _evaluate(self, batch: Batch) -> tuple[float, int]:
-        scorer = self._scorer.in_float32() if self._task.steps_per_epoch else self._scorer
+        scorer = self._scorer.for_evaluation()
         started = self._clock.reset()
         scorer.total_loss([batch], scorer.summed_loss)
         return self._scaled_up(started), batch.tokens

@@ -12,11 +12,11 @@ from trainer.engine.task import Task
 from trainer.models.generate import Sampling
 from trainer.runs.display import Display
 from trainer.runs.reporter import Reporter
-from trainer.settings.errors import MemoryShortError, first_line
+from trainer.settings.errors import first_line
 
 SHARE_OF_TIME = 0.01
-_LEAST_SECONDS = 0.04
-_USUAL_TOKENS = 200
+_LEAST_SECONDS, _LEAST_SECONDS_FOR_LAST = 0.15, 0.04
+_USUAL_TOKENS, _MOST_PROMPT_BYTES = 200, 500
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +30,20 @@ class Samples:
         self._spent, self._least_seconds = 0.0, _LEAST_SECONDS
         # Shards need every process, and each token of a streamed model reads all of its files.
         is_costly = learner.is_sharded or getattr(task.settings, "weights", None) == "streamed"
-        self._is_on = task.settings.report_samples and bool(task.tokenizer) and not is_costly
+        # Neither the memory plan nor the time limit covers reading a long prompt.
+        prompt_bytes = len(task.settings.sample_prompt.encode())
+        is_costly |= prompt_bytes > max(_MOST_PROMPT_BYTES, task.row_sizes.longest)
+        # A user's own module may change as it runs, and the clock must not decide any weights.
+        is_safe = not getattr(task.settings, "model_factory", None)
+        self._is_on = task.settings.report_samples and is_safe and not is_costly
 
     def offer(self, step: int) -> None:
         """After an evaluation. The sample is as long as the time that has been saved up allows."""
-        started = time.monotonic()
-        seconds = SHARE_OF_TIME * (started - self._launched) - self._spent
-        is_last = step == self._task.steps
-        is_to_come = is_last and self._settings.sample_tokens
-        least = _LEAST_SECONDS if is_last else self._least_seconds
-        if self._is_on and seconds >= least and not is_to_come:
+        started, is_last = time.monotonic(), step == self._task.steps
+        # The last one matters most, and has a share of its own.
+        seconds = SHARE_OF_TIME * (started - self._launched) - self._spent * (not is_last)
+        is_due = seconds >= (_LEAST_SECONDS_FOR_LAST if is_last else self._least_seconds)
+        if self._is_on and is_due and not (is_last and self._settings.sample_tokens):
             self._write(step, seconds, Display())
             self._spent += (taken := time.monotonic() - started)
             if taken >= seconds:  # it was cut short, and few long ones say more than many stubs
@@ -61,18 +65,20 @@ class Samples:
         tokens = settings.sample_tokens or _USUAL_TOKENS
         sampling = Sampling(tokens, settings.seed, max_seconds=seconds)
         as_chat = self._task.is_of_records and bool(tokenizer.chat_templates)
+        # Frozen weights that are held narrow would otherwise be widened anew for each token.
+        is_narrow = bool(self._task.footprint.frozen) and settings.dtype != "float32"
+        precision = torch.autocast(settings.device, getattr(torch, settings.dtype), is_narrow)
+        started = time.monotonic()
         try:
-            with torch.compiler.set_stance("force_eager"):
+            with torch.compiler.set_stance("force_eager"), precision:
                 writer = Writer(model, tokenizer, sampling, display)
                 text = writer.reply(settings.sample_prompt, as_chat=as_chat)
         except Exception as error:  # a model's code may fail in any way, and training need not
-            if isinstance(error, MemoryShortError) and seconds < math.inf:
-                raise
             log.warning("No sample: %s", first_line(error))
             self._is_on = False
             return None
         finally:
             model.train()
         if settings.report_samples:
-            self._reporter.sampled(step, text)
+            self._reporter.sampled(step, text + " […]" * (time.monotonic() - started > seconds))
         return text

@@ -44,12 +44,13 @@ class Session:
         """`found` is the manifest that was in the folder when `start` was decided."""
         learner = self._restored_learner(start)
         recorder = Recorder(self.folder, start, self._manifest(), self.task.settings.declarations())
-        samples = Samples(self.task, learner, recorder.reporter, self.stop.launched)
+        samples = Samples(self.task, learner, recorder.reporter, self.stop.run_began)
         loop = Loop(self.task, learner, recorder, samples, self.stop, self.display)
         if not self.team.is_leader:
             learner.state.on_leader(lambda: None)
             loop.run(self.team.share(Progress()))
             return
+        recorder.recall(self.task.steps)  # long work, while a stop still takes effect at once
         with self.stop.when_checked(), monitor.sampling(devices.gpu_id(self.arithmetic.device)):
             progress = self.team.share(self._begin(recorder, learner, found))
             show_start(self.display, self.folder, recorder.manifest)

@@ -34,6 +34,12 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+def seconds_waited_for_cores() -> float:
+    """By all threads of this process so far. Only Linux tells."""
+    counts = (_read(path).split() for path in Path("/proc/self/task").glob("*/schedstat"))
+    return sum(int(each[1]) for each in counts if each) / 1e9
+
+
 def memory_limit(root: Path = Path("/")) -> int | None:
     return min(_memory_limits(root).values(), default=None)
 

@@ -25,6 +25,7 @@ Farewell = Callable[[str], object]
 class StopRequest:
     def __init__(self) -> None:
         self.launched = time.monotonic()
+        self.run_began = self.launched  # later for a command's second run
         self.deadline: float | None = None
         # A signal that came too late to stop a run: the next run should not start.
         self.passed_over: str | None = None

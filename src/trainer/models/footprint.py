@@ -1,5 +1,6 @@
 """How big a model is and what it costs to train, worked out without building it."""
 
+import math
 from dataclasses import dataclass
 
 from trainer.models.source import ModelSource
@@ -12,6 +13,7 @@ class RowSizes:
 
     mean: float
     longest: int
+    most_a_step: float = math.inf  # a file of records may hold less than a step
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Footprint:
     flops_per_token: int  # forward and backward
     muon_flops: int = 0  # in one update
     scratch_bytes: int = 0  # whatever the size of the pass
-    slack: float = 1.35  # the allocator holds more than is live
+    slack: float = 1.5  # the allocator holds more than is live
     frozen: Frozen | None = None
     in_layers: int = 0  # parameters; 0 where that is unknown, and it cannot be sharded
 

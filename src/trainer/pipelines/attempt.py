@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from trainer.host.signals import StopRequest
 from trainer.host.team import Team
 from trainer.models.source import ModelSource
 from trainer.runs import trackers
+from trainer.runs.comparison import differences
 from trainer.runs.display import Display, Stopwatch
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
@@ -67,6 +68,7 @@ class Expected:
 @dataclass(frozen=True)
 class Preview:
     resolved: Resolved[TrainSettings]  # as the run would settle them
+    chosen: Collection[str]  # the names of those that the machine or the data decided
     summary: Mapping[str, str]
     forecast: "Forecast"
     processes: int
@@ -128,14 +130,16 @@ class Attempt:
             task, team = opened.task, self.team
             choice, task.settings = self._settle(opened, None)
             trackers.installed(task.settings.trackers)
-            if self.folder.lock.is_live():
-                log.warning("A run is live in %s, and this one would exit 1.", self.folder.path)
+            if opened.found and task.settings.overwrite:
+                log.warning("--overwrite would delete the run in %s.", self.folder.path)
             # The real run finds the data in the cache, where that lasts.
-            launched = self.stop.launched + reading.seconds * bool(volumes.lasting_cache())
+            launched = self.stop.run_began + reading.seconds * bool(volumes.lasting_cache())
             with self.display.working("Timing this machine", None):
                 plan = forecast(task, choice, team, self.folder, opened.start, launched)
         resolved = dataclasses.replace(opened.resolved, settings=task.settings)
-        return Preview(resolved, {**task.summary, "memory": choice.description}, plan, team.size)
+        chosen = differences(opened.resolved.settings.as_dict(), task.settings.as_dict()).keys()
+        summary = {**task.summary, "memory": choice.description}
+        return Preview(resolved, chosen, summary, plan, team.size)
 
     def follow(self, own: Resolved[TrainSettings]) -> None:
         """After the leader, so that each download and each preparing is done once."""
@@ -282,6 +286,8 @@ def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
         log.warning("The checkpoint is at the last step: %s to train it further.", how)
     if (task.settings.warmup_steps or 0) > task.steps:
         log.warning("The run ends during its warm-up, and never reaches --learning-rate.")
+    if task.tokenizer and not task.tokenizer.can_encode(task.settings.sample_prompt):
+        log.warning("There will be no sample: the tokenizer lacks a part of --sample-prompt.")
     if image_name() and not volumes.is_mounted(folder.path):
         log.warning(
             '%s is not a volume and goes with the container. To keep it: -v "$PWD/out:/output"',

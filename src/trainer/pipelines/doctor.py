@@ -45,7 +45,7 @@ class Check:
         return self.warning(problem, remedy or "Choose another folder.", status)
 
 
-def examine(settings: DoctorSettings) -> list[Check]:
+def examine(settings: DoctorSettings, *, needs_data: bool) -> list[Check]:
     with volumes.cache_folder():  # the libraries need a home
         return [
             _cores(),
@@ -53,7 +53,7 @@ def examine(settings: DoctorSettings) -> list[Check]:
             _memory(),
             _swap(),
             _gpus(),
-            _data(Path(settings.data)),
+            _data(Path(settings.data), "problem" if needs_data else "warning"),
             _output(Path(settings.out)),
             _cache(volumes.lasting_cache()),
             _hub(),
@@ -157,21 +157,22 @@ def _gpus() -> Check:
     return check
 
 
-def _data(path: Path) -> Check:
+def _data(path: Path, if_missing: str) -> Check:
     facts = {"path": str(path), "mounted": volumes.is_mounted(path), "exists": os.path.exists(path)}
+    nothing = "There is nothing to train on here.", volumes.data_remedy(path), if_missing
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
         count = len(os.listdir(path)) if path.is_dir() else None
     except OSError as error:
         check = Check("data", f"{path}: {error.strerror}", facts)
         if error.errno == errno.ENOENT:
-            return check.warning("There is nothing to train on here.", volumes.data_remedy(path))
+            return check.warning(*nothing)
         remedy = f"Let user {os.getuid()} read it, or run as its owner."
         return check.warning(f"{path} cannot be read.", remedy, "problem")
-    content = "a file" if count is None else counted(count, "name")
+    content = "a file" if count is None else f"a folder of {counted(count, 'item')}"
     check = Check("data", f"{path}: {_mounted(path)}{content}", facts)
     if count == 0:
-        return check.warning("There is nothing to train on here.", volumes.data_remedy(path))
+        return check.warning(*nothing)
     return check
 
 

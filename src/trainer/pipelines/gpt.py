@@ -71,7 +71,7 @@ class GptTask(Task):
             "data": f"{len(data.train.tokens):,} training and "
             f"{len(data.val.tokens) if data.val else 0:,} validation tokens, "
             f"a vocabulary of {self.vocab_size:,}",
-            "length": f"{self.steps:,} steps of {step_tokens:,} tokens, "
+            "length": f"{counted(self.steps, 'step')} of {step_tokens:,} tokens, "
             f"{self.passes:,.2f} passes over the data",
         }
 

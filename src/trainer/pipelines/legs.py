@@ -13,21 +13,8 @@ from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.comparison import arithmetic_of
 from trainer.runs.folder import find_checkpoint
 from trainer.runs.manifest import Manifest
+from trainer.runs.shapes import COMPUTING
 from trainer.settings.errors import InputError
-
-COMPUTING = (
-    "device",
-    "dtype",
-    "threads",
-    "processes",
-    "compile",
-    "deterministic",
-    "portable",
-    "weights",
-    "tokens_per_pass",
-    "recomputed_layers",
-    "parallel",
-)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from trainer.pipelines.legs import Leg, find_origin
 from trainer.runs.comparison import Comparison, compare_metrics
 from trainer.runs.display import Display
 from trainer.runs.folder import RunFolder, run_that_owns
-from trainer.runs.manifest import DamageError, read_json
+from trainer.runs.manifest import read_if_whole
 from trainer.runs.record import Record
 from trainer.settings.declare import Kind, flag
 from trainer.settings.errors import InputError, MismatchError, Stopped
@@ -30,7 +30,7 @@ from trainer.settings.training import TrainSettings
 _MOVABLE = ("data", "val_data", "model", "tokenizer", "chat_template", "init_weights")
 # Of the free settings, those that shape the run folder. No other is taken from a record.
 _KEPT_FREE = ("eval_interval", "eval_iters", "save_interval", "allow_partial_weights")
-_NEVER_RECORDED = ("model_factory", "resume", "reset_optimizer", "reset_step", "nodes")
+_NEVER_RECORDED = ("model_factory", "resume", "reset_optimizer", "reset_step")
 _DECIDE_DROPOUT = ("device", "processes", "parallel", "tokens_per_pass")
 
 
@@ -105,6 +105,7 @@ class Replay:
             "trust_remote_code": asked.trust_remote_code,
             "log_format": asked.log_format,
             "export": "none",
+            "report_samples": False,
             "restarts": 0,
             "keep_checkpoints": 1,
             "keep_segments": 1,
@@ -193,9 +194,7 @@ def replay_folder(run: Record, asked: ReproduceSettings, stop: StopRequest) -> I
     folder = RunFolder(Path(asked.out))
     volumes.require_writable(folder.path)
     folder.require_no_way_out()
-    marker: dict[str, Any] = {}
-    with suppress(DamageError):
-        marker = read_json(folder.replay_marker)
+    marker = read_if_whole(folder.replay_marker, {})
     if folder.path.resolve() == run.folder.path.resolve() or run_that_owns(folder.path):
         raise InputError(f"--out {folder.path} belongs to a run.", "Choose another --out.")
     if (taken := folder.occupied_names()) and not marker:

@@ -38,8 +38,8 @@ def sample(
         from trainer.engine.sampling import Writer
         from trainer.models.generate import Sampling
 
-        chosen = {name: getattr(settings, name) for name in Sampling.__annotations__}
-        writer = Writer(model, tokenizer, Sampling(**chosen), display)
+        drawing = settings.seed, settings.temperature, settings.top_k, settings.top_p
+        writer = Writer(model, tokenizer, Sampling(settings.max_new_tokens, *drawing), display)
         messages = [{"role": "system", "content": settings.system}] if settings.system else []
         for prompt in prompts:
             if answers:

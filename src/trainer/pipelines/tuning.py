@@ -111,7 +111,9 @@ class TuningTask(Task):
     def row_sizes(self) -> RowSizes:
         longest = max(part.examples.report.longest for part in (self._train, self._val))
         longest = min(longest, self.settings.seq_len)
-        return RowSizes(min(longest, self._train.tokens / len(self._train)), longest)
+        return RowSizes(
+            min(longest, self._train.tokens / len(self._train)), longest, self._train.tokens
+        )
 
     @property
     def end_id(self) -> int | None:

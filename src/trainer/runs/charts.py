@@ -53,8 +53,8 @@ def chart(
     return Chart(
         title,
         [_line(name, *each, x, y, unit) for name, each in shown.items()],
-        [(x(step), _short(step)) for step in steps],
-        [(y(level * unit), _short(level)) for level in levels],
+        list(zip(map(x, steps), _labels(steps), strict=True)),
+        list(zip([y(level * unit) for level in levels], _labels(levels), strict=True)),
         [(x(step), step) for step in resumes if step <= last_step],
     )
 
@@ -92,10 +92,10 @@ def _line(
     )
 
 
-def _short(number: float) -> str:
-    if 1e3 <= abs(number) < 1e4:
-        return f"{number:,.0f}"
-    for size, letter in ((1e6, "M"), (1e3, "k")):
-        if size <= abs(number) < 1e3 * size:
-            return f"{number / size:.4g}{letter}"
-    return f"{number:.4g}" if abs(number) >= 1e-3 or not number else f"{number:.1e}"
+def _labels(marks: list[float]) -> list[str]:
+    """All in one style."""
+    largest = max(map(abs, marks))
+    size, letter = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 1e4 else (1, "")
+    style = ",.5g" if 1e-3 <= largest < 1e9 else ".1e"
+    size, letter = (1, "") if "e" in style else (size, letter)
+    return [f"{each / size:{style}}{letter}" if each else "0" for each in marks]

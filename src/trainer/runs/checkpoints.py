@@ -50,6 +50,10 @@ class Progress:
     loss_scale: float | None = None
     steps_at_scale: int = 0
 
+    @property
+    def last_logged_step(self) -> int:
+        return self.step if self.is_reported else self.step - 1
+
 
 @dataclass(frozen=True)
 class Checkpoint:

@@ -1,5 +1,6 @@
 """A run's curves and samples, in bounded memory however long the run is."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeGuard
@@ -54,18 +55,22 @@ class History:
         self.last_reading: dict[str, Any] = {}
 
     @classmethod
-    def read(cls, folder: RunFolder, last_bytes: int | None = None) -> "History":
+    def read(
+        cls, folder: RunFolder, last_bytes: int | None = None, last_step: float = math.inf
+    ) -> "History":
         history = cls()
         for line in filter(is_reading, folder.readings.records(last_bytes)):
-            history.add_reading(line)
+            if line["step"] <= last_step:
+                history.add_reading(line)
         for line in folder.logged_steps(last_bytes):
-            history.add_step(line)
+            if line["step"] <= last_step:
+                history.add_step(line)
         return history
 
     def add_step(self, line: dict[str, Any]) -> None:
         self.last_step = line
-        names = ("loss", "train_loss", "val_loss", "probe_loss", "learning_rate", "grad_norm")
-        self._add(line, *names, "tokens_per_second")
+        names = ("loss", "train_loss", "epoch_loss", "val_loss", "probe_loss")
+        self._add(line, *names, "learning_rate", "grad_norm", "tokens_per_second")
 
     def add_reading(self, line: dict[str, Any]) -> None:
         if "sample" in line:

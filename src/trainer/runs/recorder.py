@@ -52,6 +52,11 @@ class Recorder:
         if fresh.origins:
             fresh.inputs["resume"] = fresh.origins[-1]["sha256"]
 
+    def recall(self, steps: int) -> None:
+        """Read what the run has logged so far. Writes nothing."""
+        if self._start.manifest:
+            self.reporter.recall(self._starting_progress(steps).last_logged_step)
+
     def begin(self, arithmetic: dict[str, Any], steps: int, save_state: Write) -> Progress:
         """Bring the folder to the starting step: what came after it will be done again."""
         folder, start = self._folder, self._start
@@ -68,7 +73,7 @@ class Recorder:
             )
         self._write_manifest()
         folder.checkpoints.make_newest(progress.step)
-        last_logged = progress.step if progress.is_reported else progress.step - 1
+        last_logged = progress.last_logged_step
         folder.metrics.keep_only(lambda line: is_step(line) and line["step"] <= last_logged)
         folder.events.keep_only(lambda _: True)
         folder.record_event("resume" if start.manifest else "start", progress.step, self._reason())
@@ -77,7 +82,7 @@ class Recorder:
                 "Computing differently from here on, which may change rounding: %s.", changes
             )
             folder.record_event("arithmetic", progress.step, changes)
-        self.reporter.begin(progress.step)
+        self.reporter.begin(last_logged)
         self._saved = dataclasses.replace(progress)
         return progress
 

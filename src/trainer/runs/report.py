@@ -24,6 +24,7 @@ _CHARTS = {
     "Loss": {
         "loss": "training",
         "train_loss": "training, fixed batches",
+        "epoch_loss": "training, mean of an epoch",
         "val_loss": "validation",
         "probe_loss": "probe",
     },
@@ -86,7 +87,7 @@ def _figures(folder: RunFolder, run: Manifest, history: History) -> dict[str, st
         figures["speed"] = format_rate(rate)
     if run.result:
         figures["peak memory"] = format_bytes(run.result["peak_memory_bytes"])
-    elif (eta := history.last_reading.get("eta_seconds")) is not None:
+    elif run.status != "failed" and (eta := history.last_reading.get("eta_seconds")):
         figures["to go"] = format_duration(eta)
     return figures
 

@@ -9,7 +9,7 @@ from typing import Any
 from trainer.host import files, monitor
 from trainer.host.memory import resident_memory
 from trainer.runs import kept, report
-from trainer.runs.folder import RunFolder, is_reading
+from trainer.runs.folder import RunFolder
 from trainer.runs.history import History
 from trainer.runs.journal import timestamp
 from trainer.runs.manifest import Manifest
@@ -33,22 +33,29 @@ class Reporter:
         self._last_read = 0.0
         self._has_warned = False
 
-    def begin(self, step: int) -> None:
-        """Once the metrics have been brought back to that step."""
-        folder = self._folder
+    def recall(self, last_step: int) -> None:
         with self._harmless():
-            folder.readings.keep_only(lambda line: is_reading(line) and line["step"] <= step)
-            self._history = History.read(folder)
+            self._history = History.read(self._folder, last_step=last_step)
+
+    def begin(self, last_step: int) -> None:
+        """What came after that step will be done again."""
+        kept_steps = range(1 if last_step == 0 else 0, last_step + 1)
+        with self._harmless():
+            self._folder.readings.keep_only(
+                lambda line: type(line.get("step")) is int and line["step"] in kept_steps
+            )
         self.renew()
 
-    def stepped(self, step: int, rate: float, eta: float) -> None:
+    def stepped(self, step: int, loss: float | None, rate: float, eta: float) -> None:
         self._pace = {"tokens_per_second": float(f"{rate:.4g}"), "eta_seconds": round(eta, 1)}
+        self._pace["loss"] = loss
         if time.monotonic() - self._last_read > _SECONDS_BETWEEN_READINGS:
             self._take_reading(step)
 
     def logged(self, line: dict[str, Any]) -> None:
         self._history.add_step(line)
-        if self._history.last_reading.get("step") != line["step"]:
+        # A thousand fill a chart.
+        if line["step"] - self._history.last_reading.get("step", 0) > (self._run.steps or 0) / 1000:
             self._take_reading(line["step"])
 
     def evaluated_first(self, losses: Mapping[str, float | None]) -> None:

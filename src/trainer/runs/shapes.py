@@ -86,6 +86,7 @@ _COMPUTING = {
     "recomputed_layers?": _COUNT,
     "parallel?": _one_of("auto", "ddp", "fsdp"),
 }
+COMPUTING = tuple(name.removesuffix("?") for name in _COMPUTING)
 _SETTINGS = {
     **_COMPUTING,
     **dict.fromkeys(("batch_size", "grad_accum", "seq_len"), _whole(1)),

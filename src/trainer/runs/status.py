@@ -16,7 +16,7 @@ from trainer.settings.errors import InputError
 
 MOST_DEPTH = 3
 _RECENT_BYTES = 1 << 19
-_ENDINGS = ("stop", "failure", "finish")
+_ENDINGS = {"stop": "stopped", "failure": "failed", "finish": "finished"}
 
 
 def is_run(path: Path) -> bool:
@@ -41,14 +41,18 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     if run is None:
         raise InputError(f"{folder.path} has no readable {MANIFEST} and no intact checkpoint.")
     is_live = is_live or was_live
-    state = _state(run, is_live)
     history, best = History.read(folder, _RECENT_BYTES), folder.best_record()
+    if best and history.curves["val_loss"].last is None:  # it was evaluated long ago
+        history = History.read(folder)
     events, reading = list(folder.listed_events()), history.last_reading
+    state = _state(run, is_live, events[-1]["event"] if events else None)
     step = max(run.step, history.last_step.get("step", 0), reading.get("step", 0))
     ages = [_age(each["time"]) for each in (reading, *events[-1:]) if each]
-    eta = None if state == "finished" else reading.get("eta_seconds")
+    silence = min((age for age in ages if age is not None), default=None)
+    eta = None if state in ("finished", "failed") else reading.get("eta_seconds")
     if eta and state == "running":
-        eta = max(0, round(eta - (_age(reading["time"]) or 0)))
+        eta = max(0, round(eta - (silence or 0)))
+    newest = max(history.last_step, reading, key=lambda line: line.get("step", 0))
     saved = [folder.checkpoints.path(each) for each in folder.checkpoints.steps()]
     checkpoint = next((each for each in reversed(saved) if (each / MARKER).is_file()), None)
     return {
@@ -60,14 +64,14 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
         "step": step if run.status == "running" else run.step,
         "steps": run.steps or run.settings["max_steps"],
         "tokens": history.last_step.get("tokens"),
-        "loss": history.last_step.get("loss"),
+        "loss": newest.get("loss"),
         "val_loss": history.curves["val_loss"].last,
         "best_val_loss": best.get("val_loss"),
         "best_step": best.get("step"),
         "tokens_per_second": reading.get("tokens_per_second")
         or history.curves["tokens_per_second"].last,
         "eta_seconds": eta,
-        "silent_seconds": min((age for age in ages if age is not None), default=None),
+        "silent_seconds": silence,
         "checkpoint": checkpoint and str(checkpoint),
         "checkpoint_step": checkpoint and int(checkpoint.name.removeprefix("step-")),
         "last_stop": _last_stop(events, step if state == "dead" else None),
@@ -76,7 +80,9 @@ def status_of(folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _state(run: Manifest, is_live: bool | None) -> str:
+def _state(run: Manifest, is_live: bool | None, last_event: str | None) -> str:
+    if run.status == "running" and is_live is False and last_event in _ENDINGS:
+        return _ENDINGS[last_event]  # it is a checkpoint's copy, in place of a damaged run.json
     if run.status == "running":
         return {True: "running", False: "dead", None: "unknown"}[is_live]
     return "starting" if is_live and run.status != "finished" else run.status

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from trainer.runs.folder import RunFolder
 
-_SECONDS_TO_FINISH, _SECONDS_TO_STOP = 60.0, 3.0
+SECONDS_TO_FINISH, _SECONDS_TO_STOP = 60.0, 3.0
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Trackers:
         while self._running:
             time.sleep(0.02)
             self.check()
-            limit = _SECONDS_TO_STOP if is_in_haste() else _SECONDS_TO_FINISH
+            limit = _SECONDS_TO_STOP if is_in_haste() else SECONDS_TO_FINISH
             while self._running and time.monotonic() - started > limit:
                 self._running.pop().end()
 
@@ -70,7 +70,14 @@ class _Tracker:
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
         module = ("-P", "-m", "trainer.runs.tracking")
         self.process = subprocess.Popen(
-            [sys.executable, *module, name, folder.path.absolute(), str(last_step)],
+            [
+                sys.executable,
+                *module,
+                name,
+                folder.path.absolute(),
+                str(last_step),
+                str(SECONDS_TO_FINISH + 1),
+            ],
             stdin=subprocess.PIPE,  # its end, at our death too, is the sign to finish
             stdout=subprocess.DEVNULL,
             stderr=self._said,

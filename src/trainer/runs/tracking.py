@@ -1,13 +1,14 @@
-"""The process that sends a run's metrics to one tracker: NAME RUN LAST_STEP.
+"""The process that sends a run's metrics to one tracker: NAME RUN LAST_STEP GRACE.
 
-LAST_STEP is the last one logged before the run's present process. It ends with its standard input.
+LAST_STEP is the last one logged before the run's present process. The end of standard input asks it
+to finish, within GRACE seconds: a run that was killed is not there to insist.
 """
 
 import fcntl
 import json
 import os
-import select
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -110,7 +111,7 @@ class Wandb:
         self._bookmark.move_to(self.step)
 
 
-def follow(name: str, folder: RunFolder, last_step: int) -> None:
+def follow(name: str, folder: RunFolder, last_step: int, ended: threading.Event) -> None:
     own = folder.path / name
     own.mkdir(exist_ok=True)
     folder.metrics.path.touch()
@@ -122,7 +123,7 @@ def follow(name: str, folder: RunFolder, last_step: int) -> None:
         kinds: dict[str, type[TensorBoard | Wandb]] = {"tensorboard": TensorBoard, "wandb": Wandb}
         tracker, has_ended = kinds[name](own, run, last_step), False
         while not has_ended:
-            has_ended = bool(select.select([sys.stdin], [], [], _SECONDS_BETWEEN_LOOKS)[0])
+            has_ended = ended.wait(_SECONDS_BETWEEN_LOOKS)
             for line in _new_steps(metrics):
                 if (step := line.pop("step")) > tracker.step:
                     tracker.send(
@@ -140,9 +141,22 @@ def _new_steps(metrics: BinaryIO) -> Iterator[dict[str, Any]]:
     metrics.seek(-len(text), os.SEEK_CUR)  # the rest of it is still to come
 
 
-if __name__ == "__main__":
+def main(name: str, run: str, last_step: str, grace: str) -> None:
+    ended = threading.Event()
+
+    def end_with_the_run() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        ended.set()
+        time.sleep(float(grace))
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_run, daemon=True).start()
     try:
-        follow(sys.argv[1], RunFolder(Path(sys.argv[2])), int(sys.argv[3]))
+        follow(name, RunFolder(Path(run)), int(last_step), ended)
     except Exception as error:  # the run shows our last line, so nothing may follow it
         print(" ".join(str(error).split()) or repr(error), file=sys.stderr, flush=True)
         os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

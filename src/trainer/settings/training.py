@@ -269,9 +269,11 @@ class ReportSettings(Settings):
     sample_tokens: int = setting(
         0, v.integer(0), Kind.FREE, "Print a sample of this many tokens from the finished model."
     )
-    sample_prompt: str = setting("", v.text("TEXT"), Kind.FREE, "The prompt for all samples.")
+    sample_prompt: str = setting(
+        "", v.text("TEXT"), Kind.FREE, "The prompt for all samples; for a chat, Hello."
+    )
     report_samples: bool = setting(
-        True, v.SWITCH, Kind.FREE, "Write samples for report.html, in up to 1% of the run's time."
+        True, v.SWITCH, Kind.FREE, "Write samples for report.html, in up to 2% of the run's time."
     )
     report_to: str = setting(
         "none", v.TRACKERS, Kind.FREE, "Also send the metrics there; both with a comma."
