@@ -275,6 +275,8 @@ def test_the_files_of_a_run(train, trainer, after_step, out, tmp_path, is_finish
     [
         "metrics.jsonl",
         ".run.json.partial",
+        ".readings.jsonl",
+        ".report.html.partial",
         ".trainer.lock",
         "best",
         "checkpoints",

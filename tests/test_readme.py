@@ -17,7 +17,7 @@ def test_from_text_to_a_sample_and_from_a_table_to_an_adapter_in_llama_cpp(train
     checks = trainer("doctor", "--json", "--out", tmp_path).json["checks"]
     if not any(each["facts"].get("reachable") for each in checks):
         pytest.skip("needs the hub")
-    (tmp_path / "book.txt").write_text("It was " + prose(20_000))
+    (tmp_path / "book.txt").write_text(prose(20_000).replace("\n\n", "\n\nIt was "))
     records = (ROOT / "src/trainer/data/records/lighthouse.jsonl").read_text().splitlines()[:8]
     with (tmp_path / "questions.csv").open("w", newline="") as file:
         rows = [json.loads(record).values() for record in records]

@@ -74,9 +74,8 @@ def test_a_kill_at_any_write_ends_with_the_same_bytes(gpt, out, monkeypatch):
     for copy in as_if_killed(monkeypatch, out, lambda: gpt(dropout=0.1, **settings)):
         gpt(out=copy, dropout=0.1, **settings)
         assert outcome(copy) == outcome(out), copy
-        assert [path.name for path in copy.rglob(".*")] == [".readings.jsonl", ".trainer.lock"], (
-            copy
-        )
+        hidden = {path.name for path in copy.rglob(".*")}
+        assert hidden == {".readings.jsonl", ".trainer.lock"}, copy
 
 
 @pytest.mark.parametrize("reset", ["--no-reset-step", "--reset-step", "--reset-optimizer"])

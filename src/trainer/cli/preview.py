@@ -23,7 +23,7 @@ def show_preview(preview: Preview, as_json: bool) -> None:
     lines = {
         **preview.summary,
         "tokens": f"{plan.tokens:,} in all",
-        "disk": f"at most {format_bytes(plan.disk_bytes)} in {settings.out}"
+        "disk": f"about {format_bytes(plan.disk_bytes)} in {settings.out}"
         + ("" if free is None else f", where {format_bytes(free)} is free"),
         "time": _time(preview),
     }
