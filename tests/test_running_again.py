@@ -76,6 +76,7 @@ def test_a_kill_at_any_write_ends_with_the_same_bytes(gpt, out, monkeypatch):
         assert outcome(copy) == outcome(out), copy
         hidden = {path.name for path in copy.rglob(".*")}
         assert hidden == {".readings.jsonl", ".trainer.lock"}, copy
+        assert ">finished<" in (copy / "report.html").read_text(), copy
 
 
 @pytest.mark.parametrize("reset", ["--no-reset-step", "--reset-step", "--reset-optimizer"])

@@ -171,9 +171,9 @@ class Recorder:
             (folder / CARD).write_text(card, encoding="utf-8", errors="replace")
             result["card_sha256"] = files.sha256_file(folder / CARD)
         self.manifest.status, self.manifest.result = "finished", result
-        self._write_manifest()
         self._folder.record_event("finish", progress.step, "reached the last step")
         self.reporter.renew()
+        self._write_manifest()  # last, since nothing is written to a run that has finished
 
     def stopped(self, reason: str) -> None:
         self.manifest.status = "stopped"
