@@ -20,11 +20,13 @@ def pauses_from(step: int, task: Task) -> tuple[int, int]:
         own = (steps - 1) // first - (step - 1) // first
         return own + times(*others) - times(*(math.lcm(first, each) for each in others)) + 1
 
-    evaluating = (settings.eval_interval, epoch)
+    evaluating = [settings.eval_interval, epoch]
     # A segment ends with a save too.
     each_segment = epoch and task.position(1).segment and epoch * getattr(settings, "epochs", 1)
-    saving = (settings.save_interval, epoch if settings.save_each_epoch else each_segment)
-    return times(*evaluating), times(*saving, *evaluating * settings.always_save_checkpoint)
+    saving = [settings.save_interval, epoch if settings.save_each_epoch else each_segment]
+    if settings.always_save_checkpoint:
+        saving += evaluating
+    return times(*evaluating), times(*saving)
 
 
 class Pace:

@@ -38,8 +38,14 @@ def sample(
         from trainer.engine.sampling import Writer
         from trainer.models.generate import Sampling
 
-        drawing = settings.seed, settings.temperature, settings.top_k, settings.top_p
-        writer = Writer(model, tokenizer, Sampling(settings.max_new_tokens, *drawing), display)
+        sampling = Sampling(
+            max_new_tokens=settings.max_new_tokens,
+            seed=settings.seed,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+        )
+        writer = Writer(model, tokenizer, sampling, display)
         messages = [{"role": "system", "content": settings.system}] if settings.system else []
         for prompt in prompts:
             if answers:

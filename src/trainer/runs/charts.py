@@ -95,7 +95,7 @@ def _line(
 def _labels(marks: list[float]) -> list[str]:
     """All in one style."""
     largest = max(map(abs, marks))
+    if not 1e-3 <= largest < 1e9:
+        return [f"{each:.1e}" if each else "0" for each in marks]
     size, letter = (1e6, "M") if largest >= 1e6 else (1e3, "k") if largest >= 1e4 else (1, "")
-    style = ",.5g" if 1e-3 <= largest < 1e9 else ".1e"
-    size, letter = (1, "") if "e" in style else (size, letter)
-    return [f"{each / size:{style}}{letter}" if each else "0" for each in marks]
+    return [f"{each / size:,.5g}{letter}" if each else "0" for each in marks]

@@ -41,6 +41,7 @@ class Reporter:
         """What came after that step will be done again."""
         kept_steps = range(1 if last_step == 0 else 0, last_step + 1)
         with self._harmless():
+            # A stop waits for this, so the slower check of each line's shape is left to readers.
             self._folder.readings.keep_only(
                 lambda line: type(line.get("step")) is int and line["step"] in kept_steps
             )
