@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import lines, questions, turns, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from tiny_models import tiny_model
 
@@ -25,9 +27,12 @@ FAMILIES = {
 }
 
 
-def rows_of(*trained_counts):
+def rows_of(*trained_counts, opening=3):
+    """The first five positions are not trained, and `opening` tokens are the same in all."""
     generator = np.random.default_rng(0)
     rows = [generator.integers(0, 320, count + 6) for count in trained_counts]
+    for row in rows:
+        row[:opening] = rows[0][:opening]
     return [(row[:-1], np.where(np.arange(len(row) - 1) < 5, IGNORED, row[1:])) for row in rows]
 
 
@@ -60,6 +65,38 @@ def test_rows_of_1_3_20_and_60_give_the_models_own_loss_and_gradient(family, spl
     assert total == pytest.approx(expected.item(), rel=1e-5)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
+
+
+@given(
+    st.lists(
+        st.lists(st.tuples(st.integers(0, 1), st.sampled_from([IGNORED] * 3 + [7])), min_size=1),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_rows_share_all_of_their_untrained_opening_and_nothing_else(pairs):
+    rows = [tuple(np.array(row).T) for row in pairs]
+    batch = packed(rows).without_repeats()
+    shared, cuts = batch.shared, np.cumsum(batch.row_lengths)[:-1]
+    parts = [np.split(each[0], cuts) for each in (batch.inputs, batch.targets, batch.positions)]
+    for index, (inputs, targets) in enumerate(rows):
+        for part, whole in zip(parts, (inputs, targets, range(len(inputs))), strict=True):
+            assert [*part[0][: shared if index else 0], *part[index]] == list(whole)
+    assert batch.trained_tokens == packed(rows).trained_tokens and min(batch.row_lengths) > 0
+    following = {row[shared] for row in pairs}
+    could_go_on = len(following) == 1 and following.pop()[1] == IGNORED
+    assert not could_go_on or shared == min(map(len, pairs)) - 1
+
+
+def test_a_system_prompt_goes_through_the_layers_once_a_pass():
+    model, seen = tiny_model(), []
+    scorer, batch = (
+        Scorer(model, torch.float32, longest_row=80),
+        packed(rows_of(2, 9, 4, opening=5)),
+    )
+    model.model.layers[0].register_forward_hook(lambda _, __, output: seen.append(output.shape[1]))
+    scorer.summed_loss(batch)
+    assert seen == [batch.tokens - 2 * 5]
 
 
 def test_a_head_that_we_would_get_wrong_is_left_to_the_model():

@@ -8,10 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.engine.loss import Scorer, Shortcuts
+from trainer.engine.loss import Scorer
+from trainer.engine.task import Shortcuts
 from trainer.engine.trial import Verdict, trial_batch
 from trainer.models import frozen, shrink
 from trainer.models.footprint import Footprint, Frozen, config_footprint
+from trainer.models.fused import fused
+from trainer.models.kept import Kept
 from trainer.models.layers import layers_of
 from trainer.models.lora import Lora, attach, count_parameters, find_targets, of_same_kinds
 from trainer.models.matrices import MOST_TILE_ROWS, STREAMING_BYTES, Matrix
@@ -47,7 +50,7 @@ def frozen_footprint(
         footprint,
         activations_per_layer=kept,
         # What comes and goes besides: the loss's logits, or the gradients inside one layer.
-        activations_of_head=6 * whole.width + max(logits, 2 * widest),
+        activations_of_head=6 * whole.width + max(logits, 3 * widest),
         scratch_bytes=0,
         slack=_SLACK,
     )
@@ -78,28 +81,25 @@ def _count_activations(
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
     frozen.fill(model, lambda name: _Blank(shapes[name]), lambda _: None, "cpu")
     attach(model, of_same_kinds(model, targets), lora, seed=0)
-    kept: list[dict[int, Tensor]] = []
-
-    def keep(tensor: Tensor) -> None:
-        kept[-1][tensor.untyped_storage().data_ptr()] = tensor.detach()
+    scorer = Scorer(model.train(), torch.float32, longest_row, shortcuts)
+    kept: list[Kept] = []
 
     def counting(forward: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **options: Any) -> Any:
-            kept.append({})
-            with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
+            kept.append(Kept())
+            with kept[-1]:
                 return forward(*args, **options)
 
         return run
 
     for layer in layers_of(model):
-        layer.forward = counting(layer.forward)
-    scorer = Scorer(model.train(), torch.float32, longest_row, shortcuts)
+        layer.forward = counting(fused(layer, is_recomputed=False))
     lengths, values = sorted({min(length, max(3, longest_row)) for length in (2, 6, 12)}), []
     for length in lengths:
         kept.clear()
-        scorer.summed_loss(trial_batch([length] * 2, config))
-        size = max(sum(each.untyped_storage().nbytes() for each in one.values()) for one in kept)
-        values.append(size / 4 / (2 if shortcuts.packs else 1))
+        loss = scorer.summed_loss(trial_batch([length] * 2, config))
+        values.append(max(each.values for each in kept) / (2 if shortcuts.packs else 1))
+        del loss  # it held them
     # Attention that keeps its scores grows with the square of the length; weights do not grow.
     growth = np.polynomial.polynomial.polyfit(lengths, values, len(lengths) - 1)[1:]
     return round(float(np.polynomial.polynomial.polyval(longest_row, growth)))

@@ -66,13 +66,10 @@ class Head:
     def in_place(self, products: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient takes the place of `products`; autograd would hold four such tensors."""
         logits, slope = self.logits_and_slope(products.float())
-        logits -= logits.amax(1, keepdim=True)
-        rows = torch.arange(len(targets), device=targets.device)
-        chosen = logits[rows, targets]
-        sums = logits.exp_().sum(1)
-        gradient = logits.div_(sums[:, None])
-        gradient[rows, targets] -= 1
-        return (sums.log() - chosen).sum(), gradient.mul_(slope).to(products.dtype)
+        columns = targets[:, None]
+        chosen = torch.log_softmax(logits, 1, out=logits).gather(1, columns)
+        gradient = logits.exp_().scatter_(1, columns, chosen.expm1())
+        return -chosen.sum(), _times(gradient, slope).to(products.dtype)
 
     def _adjust(self, products: Tensor) -> Tensor:
         logits = products if self._scale == 1 else products.mul_(self._scale)
@@ -108,11 +105,14 @@ class _ChunkedLoss(_Loss):
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight) if is_training and weight.requires_grad else None
         rows = max(1, (LOGITS_PER_GPU_CHUNK if weight.is_cuda else LOGITS_PER_CHUNK) // len(weight))
+        products = matrix.new_empty(min(rows, len(hidden)), len(weight))
         for first in range(0, len(hidden), rows):
             chunk = slice(first, first + rows)
             # A copy, since the compiler would tell views of other tensors apart.
             inputs, chosen = hidden[chunk].to(dtype), targets[chunk].clone()
-            loss, gradient = loss_and_gradient(inputs @ matrix.T, chosen)
+            # Detached for the same reason.
+            logits = torch.mm(inputs, matrix.T, out=products[: len(inputs)]).detach()
+            loss, gradient = loss_and_gradient(logits, chosen)
             total += loss
             if is_training:
                 hidden_gradient[chunk] = gradient @ matrix
@@ -149,13 +149,15 @@ class _TiledLoss(_Loss):
             fading, weights = (before - largest).exp_(), logits.sub_(largest).exp_()
             sums = sums * fading + weights.sum(1, keepdim=True)
             if is_training:
-                is_varied = isinstance(slope, Tensor)
                 target_slope = slope.gather(1, columns) if isinstance(slope, Tensor) else slope
                 target_rows.addcmul_(tile[columns[:, 0]].float(), is_here * target_slope)
-                weights = weights.mul_(slope) if is_varied or slope != 1 else weights
-                _add_product(expected_rows.mul_(fading), weights.to(dtype), tile)
+                _add_product(expected_rows.mul_(fading), _times(weights, slope).to(dtype), tile)
         ctx.gradients = expected_rows.div_(sums).sub_(target_rows).to(hidden.dtype), None
         return (sums.log() + largest - chosen).sum()
+
+
+def _times(values: Tensor, slope: Tensor | float) -> Tensor:
+    return values.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else values
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,11 @@ from transformers import PreTrainedModel
 
 from trainer.data.batch import IGNORED, Batch
 from trainer.engine.head import Head
+from trainer.engine.task import Shortcuts
 from trainer.models import packing
 from trainer.runs.display import Advance
 
 TRIAL_ROWS = (7, 5)
-
-
-@dataclass(frozen=True)
-class Shortcuts:
-    fuses_head: bool
-    packs: bool
 
 
 class Scorer:
@@ -59,8 +53,6 @@ class Scorer:
     def tune(self, *, compiled: bool, sizes_vary: bool, keeps_casts: bool) -> None:
         """autocast keeps each weight that it narrows until the pass ends, which undoes sharding."""
         self._keeps_casts = keeps_casts
-        if compiled and self._is_our_own:
-            self.head = Head.of(self._model)
         if compiled and self.head:
             self.head.compile(sizes_vary=sizes_vary)
 
@@ -71,13 +63,10 @@ class Scorer:
         return exact
 
     def summed_loss(self, batch: Batch) -> Tensor:
-        inputs, targets = self._tensor(batch.inputs), self._tensor(batch.targets).flatten()
-        if batch.row_lengths is None and not self.head:
-            with self._precision():
-                logits = self._model(input_ids=inputs, use_cache=False).logits
-            return _cross_entropy(logits.flatten(0, 1), targets)
+        if self.packs and batch.row_lengths:
+            batch = batch.without_repeats()
         with self._precision():
-            outputs = self._outputs(inputs, batch.row_lengths)
+            outputs, targets = self._outputs(batch), self._tensor(batch.targets).flatten()
         if batch.trained_tokens < batch.tokens:
             labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
             outputs, targets = outputs.index_select(0, labelled), targets[labelled]
@@ -113,7 +102,7 @@ class Scorer:
         finally:
             self._model.train(was_training)
 
-    def _outputs(self, inputs: Tensor, row_lengths: tuple[int, ...] | None) -> Tensor:
+    def _outputs(self, batch: Batch) -> Tensor:
         """For each position: the input of our head, or where there is none the logits."""
 
         def run(ids: Tensor, **options: Any) -> Tensor:
@@ -121,27 +110,28 @@ class Scorer:
             output: Tensor = module(input_ids=ids, use_cache=False, **options)[0]
             return output.flatten(0, 1)
 
-        if row_lengths is None:
+        inputs, lengths = self._tensor(batch.inputs), batch.row_lengths
+        if lengths is None:
             return run(inputs)
         if not self.packs:
-            return torch.cat([run(row) for row in inputs.split(row_lengths, dim=1)])
-        positions = np.concatenate([np.arange(length) for length in row_lengths])
-        return run(
-            inputs, position_ids=self._tensor(positions[None]), rows=packing.Rows(row_lengths)
-        )
+            return torch.cat([run(row) for row in inputs.split(lengths, dim=1)])
+        rows = packing.Rows(lengths, batch.shared)
+        return run(inputs, position_ids=self._tensor(batch.positions), rows=rows)
 
     @torch.no_grad()
     def _try_shortcuts(self, longest_row: int) -> None:
         model = self._model.eval()
-        lengths = tuple(min(length, longest_row) for length in TRIAL_ROWS)
-        inputs = self._tensor(
-            np.arange(sum(lengths))[None] % model.config.get_text_config().vocab_size
-        )
-        expected = self._outputs(inputs, lengths)
+        first, second = (min(length, longest_row) for length in TRIAL_ROWS)
+        ids = np.arange(first + second)[None] % model.config.get_text_config().vocab_size
+        ids[0, first] = ids[0, 0]  # so that the rows have an opening to share
+        rows = Batch(ids, np.full_like(ids, IGNORED), (first, second))
+        own = self._outputs(rows)
 
         def agrees(logits: Callable[[Tensor], Tensor]) -> bool:
+            batch = rows.without_repeats() if self.packs else rows
+            expected = torch.cat([own[:first], own[first + batch.shared :]])
             try:
-                error = (logits(self._outputs(inputs, lengths)) - expected).norm()
+                error = (logits(self._outputs(batch)) - expected).norm()
             except (TypeError, ValueError, RuntimeError):
                 return False
             return bool(error <= 1e-4 * expected.norm())

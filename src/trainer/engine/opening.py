@@ -5,7 +5,7 @@ import logging
 import torch
 from transformers import PreTrainedModel
 
-from trainer.engine.loss import Shortcuts
+from trainer.engine.task import Shortcuts
 from trainer.engine.trial import try_streaming
 from trainer.host import devices
 from trainer.host.memory import MemoryGuard, release_freed_memory, resident_memory

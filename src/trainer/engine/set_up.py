@@ -10,6 +10,7 @@ from trainer.data.batch import Batch
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.task import Task
 from trainer.host.memory import keep_freed_memory
+from trainer.models.fused import fused
 from trainer.models.layers import recomputing
 
 
@@ -64,9 +65,12 @@ def allow_tf32(arithmetic: Arithmetic) -> None:
 
 def set_up_layers(layers: list[nn.Module], arithmetic: Arithmetic, *, sizes_vary: bool) -> None:
     for index, layer in enumerate(layers):
+        is_recomputed = index < arithmetic.recomputed_layers
         if arithmetic.compile:
             # Layer by layer: it compiles once for all, and the hooks stay outside the graph. Left
             # to find out what varies, it would give a resumed run other kernels.
             layer.forward = torch.compile(layer.forward, dynamic=sizes_vary)
-        if index < arithmetic.recomputed_layers:
+        else:
+            layer.forward = fused(layer, is_recomputed=is_recomputed)
+        if is_recomputed:
             layer.forward = recomputing(layer)

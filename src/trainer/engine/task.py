@@ -19,8 +19,6 @@ from trainer.settings.training import TrainSettings
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from trainer.engine.loss import Shortcuts
-
 
 @dataclass(frozen=True)
 class Context:
@@ -41,6 +39,14 @@ class Position:
     ends_epoch: bool = False
     segment: int | None = None
     ends_segment: bool = False
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """Those that are known to give a model's own results."""
+
+    fuses_head: bool
+    packs: bool
 
 
 class Task(ABC):
@@ -65,7 +71,7 @@ class Task(ABC):
     source: ModelSource
     steps_per_epoch: int | None = None
     longest_row: int | None = None
-    shortcuts: "Shortcuts | None" = None  # where they were tried on a copy of the model
+    shortcuts: Shortcuts | None = None  # where they need no trial on the model itself
 
     @abstractmethod
     def __init__(self, resolved: Resolved[Any], context: Context) -> None: ...

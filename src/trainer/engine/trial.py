@@ -16,7 +16,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from trainer.data.batch import Batch
-from trainer.engine.loss import TRIAL_ROWS, Scorer, Shortcuts
+from trainer.engine.loss import TRIAL_ROWS, Scorer
+from trainer.engine.task import Shortcuts
 from trainer.host.faults import explain_fault, system_error
 from trainer.models import frozen, shrink
 from trainer.models.lora import Lora, attach, find_targets

@@ -16,6 +16,7 @@ from trainer.host.files import sha256_json
 from trainer.host.hashes import Notes
 from trainer.models.factory import Factory, load_weights
 from trainer.models.footprint import Footprint
+from trainer.models.kept import Kept
 from trainer.models.layers import layers_of
 from trainer.models.source import ModelSource
 from trainer.runs.display import Display
@@ -94,23 +95,15 @@ class CustomSource(ModelSource):
         return self._model
 
     def footprint(self, context: int) -> Footprint:
-        model, kept = self._model, {}
-
-        def keep(tensor: Tensor) -> None:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
-
-        length = min(context, 64)
+        model, length = self._model, min(context, 64)
         with torch.no_grad():
             _try(model, torch.zeros(1, context, dtype=torch.int64))
-        logits = _try(model, torch.zeros(1, length, dtype=torch.int64))
+        with Kept() as kept:
+            logits = _try(model, torch.zeros(1, length, dtype=torch.int64))
+        values = max(0, int(kept.values) - logits.numel()) // length
         with self.factory.running("The backward pass", InputError):
             logits.sum().backward()
         model.zero_grad()
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
-            _try(model, torch.zeros(1, length, dtype=torch.int64))
-        for weight in model.state_dict().values():
-            kept.pop(weight.untyped_storage().data_ptr(), None)
-        values = sum(each.untyped_storage().nbytes() for each in kept.values()) // 4 // length
         parameters, layers = model.num_parameters(), len(layers_of(model))
         vocabulary = model.config.vocab_size
         # A width of 0 keeps a CPU in float32, since the module may not be ready for less.

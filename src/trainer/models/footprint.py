@@ -69,7 +69,7 @@ def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footpr
         matrices = 4 * width * width + 3 * width * mlp
         vectors = 2 * width + 2 * width // shape.n_head
         outside = 2 * vocab_size * width + width
-        activations = 14 * width + 4 * mlp
+        activations = 8 * width + 2 * mlp
     else:
         matrices = 4 * width * width + 2 * width * mlp
         vectors = 9 * width + mlp
@@ -81,31 +81,40 @@ def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footpr
         layers=shape.n_layer,
         width=width,
         activations_per_layer=activations,
-        activations_of_head=3 * vocab_size,
+        activations_of_head=4 * width + 3 * mlp,  # the gradients inside one layer
         flops_per_token=6 * (shape.n_layer * (matrices + width * context) + vocab_size * width),
         muon_flops=27 * shape.n_layer * matrices * width,
+        scratch_bytes=_head_bytes(vocab_size, width),
         in_layers=shape.n_layer * (matrices + vectors),
     )
+
+
+def _head_bytes(vocab_size: int, width: int) -> int:
+    """The gradients of the head and the embedding before they are added up, and some logits."""
+    return 2 * 4 * vocab_size * width + min(200 << 20, 8192 * vocab_size)
 
 
 def config_footprint(source: ModelSource, context: int) -> Footprint:
     """For any transformers model whose logits are computed in chunks."""
     from trainer.models.frozen import empty_model
+    from trainer.models.fused import can_fuse
     from trainer.models.layers import layers_of
+    from trainer.models.packing import has_plain_attention
 
     config = source.config.get_text_config()
     width, layers = config.hidden_size, config.num_hidden_layers
     mlp = getattr(config, "intermediate_size", None)
     model = empty_model(source.config, source)
     parameters = model.num_parameters()
+    mlp = mlp if isinstance(mlp, int) else 4 * width
+    is_fused = has_plain_attention(model, context) and all(map(can_fuse, layers_of(model)))
     return Footprint(
         parameters=parameters,
         layers=layers,
         width=width,
-        activations_per_layer=14 * width + 4 * (mlp if isinstance(mlp, int) else 4 * width),
-        activations_of_head=2 * width,
+        activations_per_layer=8 * width + 2 * mlp if is_fused else 14 * width + 4 * mlp,
+        activations_of_head=4 * width + 3 * mlp,
         flops_per_token=6 * (parameters + layers * width * context),
-        # The gradients of the head and the embedding before they are added up, and a chunk.
-        scratch_bytes=2 * 4 * config.vocab_size * width + (200 << 20),
+        scratch_bytes=_head_bytes(config.vocab_size, width),
         in_layers=sum(each.numel() for layer in layers_of(model) for each in layer.parameters()),
     )

@@ -54,11 +54,19 @@ class LoraLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.reshape(-1, inputs.shape[-1])
-        narrow = self.lora_A(F.dropout(flat, self._lora.dropout, self.training))
         # The base comes last, since recomputing stops at the last thing that is kept.
-        update, base = self.lora_B(narrow * self._lora.scale), self.base_layer
+        update = self._update(F.dropout(flat, self._lora.dropout, self.training))
+        base = self.base_layer
         outputs = base(flat, update) if isinstance(base, FrozenLinear) else base(flat) + update
         return cast(Tensor, outputs).view(*inputs.shape[:-1], -1)
+
+    def _update(self, inputs: Tensor) -> Tensor:
+        down, up, scale = self.lora_A.weight, self.lora_B.weight, self._lora.scale
+        if inputs.is_cuda:
+            return F.linear(F.linear(inputs, down) * scale, up)
+        # MKL is up to five times as fast where a result has few rows as where it has few columns.
+        # These layouts give the backward pass that kind too.
+        return (down @ inputs.T * scale).T @ up.T.contiguous()
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -16,13 +16,16 @@ ROW_ATTENTION = "trainer_rows"
 
 
 class Rows:
-    """Not a plain tuple, for each new one of which a layer would be compiled again."""
+    """Not a plain tuple, for each new one of which a layer would be compiled again.
 
-    def __init__(self, lengths: tuple[int, ...]) -> None:
-        self.lengths = lengths
+    All rows begin with the same `shared` tokens, which only the first one holds.
+    """
+
+    def __init__(self, lengths: tuple[int, ...], shared: int = 0) -> None:
+        self.lengths, self.shared = lengths, shared
 
 
-def _attend_by_row(
+def attend_by_row(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -32,7 +35,7 @@ def _attend_by_row(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if rows is None:
-        return _attend(module, query, key, value, attention_mask, options), None
+        return _attend(module, (query, key, value), attention_mask, options), None
     return _each_row(module, (query, key, value), rows, options), None
 
 
@@ -40,19 +43,24 @@ def _attend_by_row(
 def _each_row(
     module: nn.Module, inputs: tuple[Tensor, ...], rows: Rows, options: dict[str, Any]
 ) -> Tensor:
-    parts = zip(*(each.split(rows.lengths, dim=2) for each in inputs), strict=True)
-    outputs = [_attend(module, q, k, v, None, options) for q, k, v in parts]
-    return torch.cat(outputs, dim=1)
+    first, *others = zip(*(each.split(rows.lengths, dim=2) for each in inputs), strict=True)
+    outputs = [_attend(module, first, None, options)]
+    beginning = [each[:, :, : rows.shared] for each in first]
+    for own in others:
+        row = tuple(map(_joined, beginning, own)) if rows.shared else own
+        outputs.append(_attend(module, row, None, options)[:, rows.shared :])
+    return torch.cat(outputs, dim=1) if others else outputs[0]
+
+
+def _joined(before: Tensor, after: Tensor) -> Tensor:
+    """In the layout of the projections, which the kernels then give their result and gradients."""
+    return torch.cat([before.transpose(1, 2), after.transpose(1, 2)], dim=1).transpose(1, 2)
 
 
 def _attend(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    options: dict[str, Any],
+    module: Any, inputs: tuple[Tensor, ...], mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
+    query, key, value = inputs
     if (group := query.shape[1] // key.shape[1]) > 1 and not _is_fused_with_groups(query):
         key, value = repeat_kv(key, group), repeat_kv(value, group)
         module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))  # with no groups
@@ -66,7 +74,7 @@ def _is_fused_with_groups(query: Tensor) -> bool:
     return torch.is_autocast_enabled("cuda") and torch.cuda.get_device_capability()[0] >= 8
 
 
-AttentionInterface.register(ROW_ATTENTION, _attend_by_row)
+AttentionInterface.register(ROW_ATTENTION, attend_by_row)
 
 
 def has_plain_attention(model: PreTrainedModel, longest_row: int) -> bool:

@@ -37,7 +37,7 @@ from trainer.settings.training import TrainSettings, image_name
 if TYPE_CHECKING:
     from trainer.engine.arithmetic import Choice
     from trainer.engine.forecast import Forecast
-    from trainer.engine.loss import Shortcuts
+    from trainer.engine.task import Shortcuts
     from trainer.pipelines.final_export import FinalExport
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from trainer.data.batch import Batch, Passes
 from trainer.data.streams import StreamReader
 from trainer.data.tokens import META, Split
 from trainer.data.windows import Windows
-from trainer.engine.task import Context, Task
+from trainer.engine.task import Context, Shortcuts, Task
 from trainer.host.units import counted, format_duration
 from trainer.models.footprint import gpt_footprint
 from trainer.models.source import ModelSource
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 class GptTask(Task):
     settings: GptSettings
+    shortcuts = Shortcuts(fuses_head=True, packs=False)
 
     def __init__(self, resolved: Resolved[GptSettings], context: Context) -> None:
         self.settings = settings = resolved.settings

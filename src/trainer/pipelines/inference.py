@@ -16,7 +16,7 @@ from trainer.settings.tools import InferenceSettings, SavedModelSettings
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from trainer.engine.loss import Shortcuts
+    from trainer.engine.task import Shortcuts
 
 
 class SavedModel:

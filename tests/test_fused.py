@@ -1,0 +1,110 @@
+"""Our forward pass of a layer, against the one that transformers has for it."""
+
+import copy
+
+import pytest
+import torch
+from test_loss import packed, rows_of
+from tiny_models import tiny_model
+
+from trainer.engine.loss import Scorer
+from trainer.models import fused
+from trainer.models.kept import Kept
+from trainer.models.layers import layers_of, recomputing
+from trainer.models.lora import Lora, attach, find_targets
+
+BATCH = packed(rows_of(1, 20, 60))
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+VARIANTS = {
+    **{family.lower(): (family.lower(), {}) for family in fused.FAMILIES},
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "scaled angles": ("qwen3", {"rope_parameters": YARN, "head_dim": 16}),
+    "dropout": ("qwen2", {"attention_dropout": 0.2}),
+}
+
+
+def model_of(family, *, adapts=False, **changes):
+    model = tiny_model(family, **changes)
+    if adapts:
+        attach(model, find_targets(model, "all-linear"), Lora(rank=2, alpha=4), seed=0)
+    with torch.no_grad():
+        for weight in model.parameters():  # ones and zeros would hide a part that is left out
+            weight.add_(torch.randn_like(weight), alpha=0.3 if weight.ndim == 1 else 0.03)
+    return model.train()
+
+
+def scorer_of(model, dtype=torch.float32, *, fuses, is_recomputed=False):
+    scorer = Scorer(model, dtype, longest_row=80)
+    for layer in layers_of(model) if fuses else ():
+        own, layer.forward = layer.forward, fused.fused(layer, is_recomputed=is_recomputed)
+        assert layer.forward != own
+        if is_recomputed:
+            layer.forward = recomputing(layer)
+    return scorer
+
+
+def loss_and_gradients(model, *args, **options):
+    model = copy.deepcopy(model)
+    scorer = scorer_of(model, *args, **options)
+    torch.manual_seed(1)
+    loss = scorer.summed_loss(BATCH) / BATCH.trained_tokens
+    loss.backward()
+    trained = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    return {"loss": loss.detach(), **trained}
+
+
+@pytest.mark.parametrize("adapts", [False, True], ids=["whole", "adapters"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_loss_and_gradients_are_the_models_own_and_recomputing_changes_no_bit(variant, adapts):
+    family, changes = VARIANTS[variant]
+    model = model_of(family, adapts=adapts, **changes)
+    ours = loss_and_gradients(model, fuses=True)
+    torch.testing.assert_close(ours, loss_and_gradients(model, fuses=False), atol=2e-6, rtol=1e-4)
+    again = loss_and_gradients(model, fuses=True, is_recomputed=True)
+    torch.testing.assert_close(again, ours, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_bfloat16_strays_no_further_from_float32_than_the_models_own(family):
+    model = model_of(family)
+    exact = loss_and_gradients(model, fuses=False)
+
+    def error(*, fuses):
+        narrow = loss_and_gradients(model, torch.bfloat16, fuses=fuses)
+        return torch.stack([(narrow[name] - exact[name]).norm() for name in exact]).norm()
+
+    assert 0 < error(fuses=True) < 1.25 * error(fuses=False)
+
+
+@pytest.mark.parametrize("adapts", [False, True], ids=["whole", "adapters"])
+def test_a_pass_keeps_less_and_the_backward_pass_frees_it(adapts):
+    def kept_values(**options):
+        model = model_of("llama", adapts=adapts, num_hidden_layers=8, intermediate_size=96)
+        scorer = scorer_of(model, **options)
+        with Kept() as kept:
+            loss = scorer.summed_loss(BATCH)
+        before = kept.values
+        loss.backward()
+        return before, kept.values
+
+    own, (ours, left) = kept_values(fuses=False)[0], kept_values(fuses=True)
+    assert ours < 0.7 * own and left < 0.1 * ours
+    assert kept_values(fuses=True, is_recomputed=True)[0] < 0.25 * ours
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {"hidden_act": "gelu"}), ("mistral", {"sliding_window": 16}), ("granite", {})],
+)
+def test_a_layer_with_other_formulas_is_left_alone(family, changes):
+    model = tiny_model(family, **changes)
+    Scorer(model, torch.float32, longest_row=80)
+    layer = layers_of(model)[0]
+    assert fused.fused(layer, is_recomputed=False) == layer.forward
+
+
+def test_generating_with_a_cache_gives_the_same_text():
+    model, prompt = model_of("qwen3").eval(), torch.tensor([[5, 6, 7]])
+    expected = model.generate(prompt, max_new_tokens=8, do_sample=False)
+    scorer_of(model, fuses=True)
+    assert torch.equal(model.generate(prompt, max_new_tokens=8, do_sample=False), expected)
