@@ -51,6 +51,10 @@ chaos *args:
 portable-check *args:
     pytest --numprocesses 2 -m emulated "$@"
 
+# Measure speed and memory beside the peers; FOLDER has the files that docs/performance.md names.
+bench folder *args:
+    python benchmarks/bench.py "$@"
+
 # Test on a GPU and measure it beside nanoGPT; --device cpu is a small rehearsal.
 gpu-check *args:
     python benchmarks/gpu_check.py "$@"

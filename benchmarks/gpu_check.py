@@ -20,7 +20,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from measure import TRAINER, logged_steps, measure
+from measure import TRAINER, flags, logged_steps, measure
 from nanogpt import Model, adamw
 from torch._inductor.utils import fresh_cache
 
@@ -55,10 +55,6 @@ class StopAfter(StopRequest):
     def check(self) -> None:
         if self._metrics.exists() and self._metrics.read_text().count("\n") >= self._steps:
             raise Stopped("SIGTERM")
-
-
-def flags(settings: Settings) -> list[str]:
-    return [f"--{name}={value}" for name, value in settings.items()]
 
 
 def result_of(out: Path) -> Settings:

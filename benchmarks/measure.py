@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,10 @@ def measure(*command: object, status: int = 0) -> Measured:
     if process.returncode != status:
         sys.exit(f"Exit status {process.returncode} from: {' '.join(map(str, command))}")
     return Measured(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
+
+
+def flags(settings: Mapping[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in settings.items()]
 
 
 def logged_steps(run: Path) -> list[dict[str, float]]:

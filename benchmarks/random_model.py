@@ -1,9 +1,8 @@
-"""Write a checkpoint of Llama-3.1-8B's shape, with random bfloat16 weights: 16 GB.
+"""Models with random weights: a tiny one, and Llama-3.1-8B's shape in bfloat16, which is 16 GB.
 
-It takes SmolLM2's tokenizer and chat template, since Llama's own are gated.
+Both take SmolLM2's tokenizer and chat template, since Llama's own are gated.
 """
 
-import argparse
 import itertools
 import json
 from pathlib import Path
@@ -13,10 +12,20 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 INDEX = "model.safetensors.index.json"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_tiny(folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def write_8b_shape(folder: Path) -> None:
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     config = LlamaConfig(
         hidden_size=4096,
         intermediate_size=14336,
@@ -55,9 +64,3 @@ def write_8b_shape(folder: Path) -> None:
         save_file(shard, folder / file, metadata={"format": "pt"})
         places |= dict.fromkeys(shard, file)
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    write_8b_shape(parser.parse_args().folder)

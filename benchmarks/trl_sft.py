@@ -1,6 +1,6 @@
 """The peer: TRL's SFTTrainer for one epoch. Prints the seconds spent in steps, and the losses.
 
-python trl_sft.py sft|lora MODEL ROWS.jsonl '{"per_device_train_batch_size": 1}'
+python trl_sft.py sft|lora MODEL CHATS.jsonl '{"per_device_train_batch_size": 1}'
 """
 
 import json
@@ -30,20 +30,12 @@ class StepClock(TrainerCallback):
 def main(pipeline: str, model: str, rows: str, options: str) -> None:
     settings = json.loads(options)
     adapter = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    chats = [
-        {
-            "messages": [
-                {"role": "user", "content": row["question"]},
-                {"role": "assistant", "content": row["answer"]},
-            ]
-        }
-        for row in map(json.loads, Path(rows).read_text(encoding="utf-8").splitlines())
-    ]
+    chats = list(map(json.loads, Path(rows).read_text().splitlines()))
     clock = StepClock()
     with tempfile.TemporaryDirectory() as out:
         config = SFTConfig(
             out,
-            model_init_kwargs={"dtype": getattr(torch, settings.pop("weights", "float32"))},
+            model_init_kwargs={"dtype": torch.float32},
             assistant_only_loss=True,
             max_length=512,
             num_train_epochs=1,

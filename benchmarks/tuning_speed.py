@@ -1,97 +1,177 @@
-"""`trainer sft` or `lora` beside TRL's SFTTrainer: speed and peak memory on the same rows.
+"""`trainer sft` and `lora` beside TRL, on the same rows of GSM8K.
 
 Both train one epoch of 16 rows a step, with the loss on answers; adapters are of rank 8 on all
 linear layers. Speed is the rows' tokens over the time spent in steps. Memory is the peak of the
-whole process, which for us includes saving. The cases run in turn, and the medians are shown.
+whole process, which for us includes saving.
 """
 
-import argparse
 import json
+import os
+import re
+import subprocess
 import sys
-import tempfile
+import time
+from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 
+from contest import Contest, Figures
 from measure import TRAINER, logged_steps, measure, seconds_in_steps
+from random_model import SMALL_MODEL, write_tiny
+
+from trainer.host.devices import best_dtype
 
 PEER = (sys.executable, Path(__file__).with_name("trl_sft.py"))
-ROWS_PER_STEP = 16
+ROWS_PER_STEP, STEPS = 16, 2
+# TRL also trains the newline after each end token, so the losses are not quite of the same tokens.
+LOSS_ALLOWANCE = 1.005
+RECIPE = "--epochs 1 --val-fraction 0 --schedule constant --warmup-steps 0 --log-interval 1"
 
 
-def peer(batch: int, *, bf16: bool = False, **others: str) -> str:
-    return json.dumps(
+def lora(contest: Contest) -> None:
+    """Ours is limited to half of the least memory that TRL has needed so far."""
+    rows, peaks = Rows(contest), []
+
+    def peer(batch: int, dtype: str, _: int) -> Figures:
+        figures = rows.peer("lora", batch, dtype)
+        peaks.append(figures["MiB"])
+        return figures
+
+    peers = {name: partial(peer, *settings) for name, settings in _peer_settings().items()}
+    found = contest.in_turn(
         {
+            **peers,
+            "ours": lambda _: rows.ours("lora", f"--memory-limit={min(peaks) / 2:.0f}MiB"),
+            "ours, with no limit": lambda _: rows.ours("lora"),
+        }
+    )
+    _judge(contest, found, speed=1.4, memory=0.5)
+
+
+def sft(contest: Contest) -> None:
+    rows = Rows(contest)
+    peers = {
+        name: lambda _, settings=settings: rows.peer("sft", *settings)
+        for name, settings in _peer_settings().items()
+    }
+    found = contest.in_turn(
+        {
+            **peers,
+            "ours": lambda _: rows.ours("sft", "--no-gradient-checkpointing"),
+            "ours, recomputing": lambda _: rows.ours("sft"),
+        }
+    )
+    _judge(contest, found, speed=1.3, memory=0.8)
+
+
+def launch(contest: Contest) -> None:
+    """Until each prints the loss of its first step."""
+    model, work, chats = contest.work / "tiny", contest.work, Rows(contest).folder
+    write_tiny(model)
+    trl = [Path(sys.executable).with_name("trl"), "sft", "--model_name_or_path", model]
+    trl += ["--dataset_name", chats, "--output_dir", work / "trl", "--assistant_only_loss", "true"]
+    trl += [
+        "--max_steps",
+        "1",
+        "--logging_steps",
+        "1",
+        "--per_device_train_batch_size",
+        "1",
+        "--use_cpu",
+    ]
+    trl += [
+        "--bf16",
+        "false",
+        "--gradient_checkpointing",
+        "false",
+        "--report_to",
+        "none",
+        "--disable_tqdm",
+        "1",
+    ]
+    ours = [*TRAINER, "sft", "--model", model, "--data", chats, "--out", work / "run"]
+    ours += [
+        "--max-steps",
+        "1",
+        "--log-interval",
+        "1",
+        "--grad-accum",
+        "1",
+        "--val-fraction",
+        "0",
+        "--overwrite",
+    ]
+    found = contest.in_turn(
+        {"trl sft": lambda _: _until(trl, "'loss'"), "ours": lambda _: _until(ours, "step 1/1")}
+    )
+    # They start on different rows, but a random model is equally poor at all of them.
+    contest.require_loss("loss", found["ours"]["loss"], 1.02 * found["trl sft"]["loss"])
+    share = found["ours"]["seconds"] / found["trl sft"]["seconds"]
+    contest.aim("share of TRL's time", share, "<=", 0.5)
+
+
+class Rows:
+    def __init__(self, contest: Contest) -> None:
+        self.folder, self._out = contest.work / "chats", contest.work / "run"
+        self._path = self.folder / "train.jsonl"
+        self.folder.mkdir(exist_ok=True)
+        lines = contest.file("qa-gsm8k-train.jsonl").read_bytes().splitlines()
+        with self._path.open("w") as file:
+            for row in map(json.loads, lines[: STEPS * ROWS_PER_STEP]):
+                turns = (("user", row["question"]), ("assistant", row["answer"]))
+                messages = [{"role": role, "content": text} for role, text in turns]
+                print(json.dumps({"messages": messages}), file=file)
+        inspected = measure(*TRAINER, "inspect", self._path, "--model", SMALL_MODEL, "--json")
+        self._tokens = json.loads(inspected.output)["tokens"]
+
+    def peer(self, pipeline: str, batch: int, dtype: str) -> Figures:
+        settings = {
             "per_device_train_batch_size": batch,
             "gradient_accumulation_steps": ROWS_PER_STEP // batch,
             "gradient_checkpointing": False,
-            "bf16": bf16,
-            **others,
+            "bf16": dtype == "bfloat16",
         }
-    )
-
-
-CASES = {
-    "trl-float32": peer(1),
-    "trl-float32-batch-2": peer(2),
-    "trl-float32-batch-4": peer(4),
-    "ours-half-memory": "--dtype float32 --memory-limit {half}MiB",
-    "ours-float32": "--dtype float32 --no-gradient-checkpointing",
-    "trl-bfloat16": peer(1, bf16=True),
-    "trl-bfloat16-batch-2": peer(2, bf16=True),
-    "trl-bfloat16-batch-4": peer(4, bf16=True),
-    "trl-bfloat16-weights": peer(1, weights="bfloat16"),
-    "ours-bfloat16": "--dtype bfloat16 --no-gradient-checkpointing",
-    "ours-defaults": "",
-}
-
-
-def run_case(
-    pipeline: str, name: str, model: str, rows: Path, peer_mib: float
-) -> tuple[float, float, float]:
-    """Seconds in steps, peak MiB, and the mean loss of the steps."""
-    if name.startswith("trl"):
-        ran = measure(*PEER, pipeline, model, rows, CASES[name])
+        ran = measure(*PEER, pipeline, SMALL_MODEL, self._path, json.dumps(settings))
         result = json.loads(ran.output.splitlines()[-1])
-        return result["seconds"], ran.peak_mib, result["loss"]
-    with tempfile.TemporaryDirectory() as out:
-        recipe = "--epochs 1 --val-fraction 0 --schedule constant --warmup-steps 0 --log-interval 1"
-        flags = f"{recipe} {CASES[name].format(half=int(peer_mib / 2))}".split()
-        ran = measure(*TRAINER, pipeline, "--model", model, "--data", rows, "--out", out, *flags)
-        loss = mean(step["loss"] for step in logged_steps(Path(out)))
-        return seconds_in_steps(Path(out)), ran.peak_mib, loss
+        return self._figures(result["seconds"], ran.peak_mib, result["loss"])
+
+    def ours(self, pipeline: str, *more: str) -> Figures:
+        places = "--model", SMALL_MODEL, "--data", self._path, "--out", self._out
+        ran = measure(
+            *TRAINER, pipeline, *places, *RECIPE.split(), "--device=cpu", "--overwrite", *more
+        )
+        loss = mean(step["loss"] for step in logged_steps(self._out))
+        return self._figures(seconds_in_steps(self._out), ran.peak_mib, loss)
+
+    def _figures(self, seconds: float, peak_mib: float, loss: float) -> Figures:
+        return {"tokens/s": self._tokens / seconds, "MiB": peak_mib, "loss": loss}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pipeline", choices=["sft", "lora"])
-    parser.add_argument("records", type=Path, help="JSONL of question and answer, such as GSM8K")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        choices=CASES,
-        required=True,
-        help="ours-half-memory is limited to half the least peak of the trl cases before it",
-    )
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as work:
-        rows = Path(work, "rows.jsonl")
-        lines = arguments.records.read_bytes().splitlines(keepends=True)
-        rows.write_bytes(b"".join(lines[: arguments.steps * ROWS_PER_STEP]))
-        inspected = measure(*TRAINER, "inspect", rows, "--model", arguments.model, "--json")
-        tokens = json.loads(inspected.output)["tokens"]
-        results: dict[str, list[tuple[float, float, float]]] = {
-            name: [] for name in arguments.cases
-        }
-        for _ in range(arguments.repeats):
-            for name, runs in results.items():
-                peaks = [run[1] for case in results if "trl" in case for run in results[case]]
-                least = min(peaks, default=0)
-                runs.append(run_case(arguments.pipeline, name, arguments.model, rows, least))
-    print(f"{tokens:,} tokens\n{'':22} tokens/s  peak MiB   loss  (each run's tokens/s)")
-    for name, runs in results.items():
-        seconds, memory, loss = map(median, zip(*runs, strict=True))
-        each = " ".join(f"{tokens / run[0]:.0f}" for run in runs)
-        print(f"{name:22} {tokens / seconds:8.0f} {memory:9,.0f} {loss:6.3f}  ({each})")
+def _peer_settings() -> dict[str, tuple[int, str]]:
+    """Its fastest: in float32, padding makes two rows a pass slower than one by a fifth."""
+    settings = [(1, "float32")]
+    if best_dtype("cpu", 576) == "bfloat16":
+        settings += [(rows, "bfloat16") for rows in (1, 2, 4)]
+    return {f"TRL, {dtype}, {rows} a pass": (rows, dtype) for rows, dtype in settings}
+
+
+def _judge(contest: Contest, found: dict[str, Figures], *, speed: float, memory: float) -> None:
+    peers = (figures for name, figures in found.items() if name.startswith("TRL"))
+    ours, best = found["ours"], max(peers, key=lambda figures: figures["tokens/s"])
+    contest.require_loss("loss", ours["loss"], LOSS_ALLOWANCE * best["loss"])
+    contest.aim("times as fast", ours["tokens/s"] / best["tokens/s"], ">=", speed)
+    contest.aim("share of the memory", ours["MiB"] / best["MiB"], "<=", memory)
+
+
+def _until(command: list[object], words: str) -> Figures:
+    started, environment = time.perf_counter(), os.environ | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        assert process.stdout
+        line = next(line for line in process.stdout if words in line)
+        seconds = time.perf_counter() - started
+        process.stdout.read()
+    loss = re.search(r"loss\W+([\d.]+)", line)
+    assert loss and process.returncode == 0, line
+    return {"seconds": seconds, "loss": float(loss[1])}

@@ -1,0 +1,116 @@
+"""`trainer gpt` beside the classic recipe. Losses are of the whole validation split, untimed."""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from contest import Contest, Figures, show
+from measure import TRAINER, flags, logged_steps, measure
+
+from trainer.models.footprint import gpt_footprint
+from trainer.settings.gpt import GptSettings
+from trainer.settings.layers import resolve
+
+PEER = (sys.executable, Path(__file__).with_name("classic.py"))
+BOOKS = (
+    "great-expectations",
+    "middlemarch",
+    "pride-and-prejudice-raw",
+    "sherlock-holmes",
+    "war-and-peace",
+)
+PEERS_SHAPE = {"n_layer": 4, "n_head": 4, "n_embd": 128}
+# cpu_quick's other settings stay.
+AT_PEERS_SHAPE = PEERS_SHAPE | {"mlp_ratio": 8 / 3, "max_steps": 150, "muon_lr_multiplier": 2}
+
+
+def time_to_loss(contest: Contest) -> None:
+    data = _prepared(contest, ["tinyshakespeare.txt"], "char", val_fraction=0.1)
+    found = contest.in_turn(
+        {
+            "nanoGPT": partial(_classic, data, {}),
+            "cpu_quick": partial(_ours, data, {"preset": "cpu_quick"}),
+            "at its shape": partial(_ours, data, {"preset": "cpu_quick", **AT_PEERS_SHAPE}),
+            "cpu_2min": partial(_ours, data, {"preset": "cpu_2min"}),
+        }
+    )
+    speed_up = {name: found["nanoGPT"]["seconds"] / each["seconds"] for name, each in found.items()}
+    for name, target in (("cpu_quick", 10), ("at its shape", 4.5)):
+        contest.require_loss(f"{name}, loss", found[name]["loss"], 1.88)
+        contest.aim(f"{name}, times as fast", speed_up[name], ">=", target)
+    contest.aim("cpu_2min, share of nanoGPT's time", 1 / speed_up["cpu_2min"], "<=", 1)
+    contest.require_loss("cpu_2min, loss", found["cpu_2min"]["loss"], 1.55)
+
+
+def tokens_a_second(contest: Contest) -> None:
+    """Whole steps of the preset. The peer also tries smaller passes, whose logits suit a cache."""
+    data, length = _books(contest, 16_384), {"max_steps": 3, "warmup_steps": 1}
+    preset = resolve("gpt", GptSettings, {"preset": "quick_test"}).settings
+    recipe = {name: getattr(preset, name) for name in (*PEERS_SHAPE, "seq_len")} | length
+    peers = {
+        f"classic, {rows} rows a pass": partial(
+            _classic,
+            data,
+            recipe | {"batch_size": rows, "grad_accum": preset.sequences_per_step // rows},
+        )
+        for rows in (2, 8)
+    }
+    settings = {"preset": "quick_test", "log_interval": 1, "eval_iters": 1, **length}
+    found = contest.in_turn({"ours": partial(_ours, data, settings), **peers})
+    ours, best = found.pop("ours"), min(found.values(), key=lambda each: each["step seconds"])
+    rate = preset.sequences_per_step * preset.seq_len / ours["step seconds"]
+    useful = rate * gpt_footprint(preset, preset.seq_len, 16_384).flops_per_token / 1e9
+    show("ours", {"tokens/s": rate, "useful GFLOP/s": useful})
+    contest.require_loss("loss", ours["loss"], best["loss"])
+    contest.aim("times as fast", best["step seconds"] / ours["step seconds"], ">=", 1.2)
+    contest.aim("share of the matrix rate", useful / ours["matrix GFLOP/s"], ">=", 0.7)
+
+
+def tokens_to_loss(contest: Contest) -> None:
+    """Nothing is timed, so each runs once. Ours has its defaults, but for the rate."""
+    data, shape = _books(contest, 4096), PEERS_SHAPE | {"seq_len": 128, "batch_size": 16}
+
+    def best(name: str, run: Any, steps: int, rates: list[float]) -> float:
+        losses = []
+        for rate in rates:
+            recipe = {"max_steps": steps, "warmup_steps": steps // 10, "learning_rate": rate}
+            losses.append(run(data, shape | {"grad_accum": 1} | recipe, 1)["loss"])
+            show(name, {"tokens": steps * 2048, "rate": rate, "loss": losses[-1]})
+        return min(losses)
+
+    to_reach = best("classic", _classic, 1000, [1e-3, 2e-3, 4e-3])
+    reached = best("ours", _ours, 500, [1e-3, 2e-3, 4e-3])
+    contest.require_loss("loss after half the tokens", reached, to_reach)
+
+
+def _books(contest: Contest, vocabulary: int) -> Path:
+    return _prepared(contest, [f"{book}.txt" for book in BOOKS], f"bpe:{vocabulary}", 0.02)
+
+
+def _prepared(contest: Contest, names: list[str], tokenizer: str, val_fraction: float) -> Path:
+    settings = {"out": contest.work / "data", "tokenizer": tokenizer, "val_fraction": val_fraction}
+    measure(*TRAINER, "prepare", *map(contest.file, names), *flags(settings), "--overwrite")
+    return contest.work / "data"
+
+
+def _classic(data: Path, recipe: dict[str, Any], seed: int) -> Figures:
+    arguments = data, data.with_name("peer.pt"), json.dumps(recipe | {"seed": seed})
+    ran = measure(*PEER, "train", *arguments)
+    loss = float(measure(*PEER, "score", *arguments).output)
+    return {"seconds": ran.seconds, "step seconds": median(json.loads(ran.output)), "loss": loss}
+
+
+def _ours(data: Path, settings: dict[str, Any], seed: int) -> Figures:
+    out = data.with_name("run")
+    settings = settings | {"data": data, "out": out, "seed": seed, "device": "cpu"}
+    ran = measure(*TRAINER, "gpt", *flags(settings), "--dtype=float32", "--overwrite")
+    steps = logged_steps(out)
+    rate = median(step["tokens_per_second"] for step in steps)
+    return {
+        "seconds": ran.seconds,
+        "step seconds": steps[-1]["tokens"] / steps[-1]["step"] / rate,
+        "loss": json.loads(measure(*TRAINER, "eval", out, "--json").output)["loss"],
+    }
