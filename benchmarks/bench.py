@@ -22,6 +22,7 @@ from trainer.host.limits import usable_cores
 
 CASES = {
     "time-to-loss": pretraining_speed.time_to_loss,
+    "another-text": partial(pretraining_speed.time_to_loss, text="sherlock-holmes.txt"),
     "tokens-a-second": pretraining_speed.tokens_a_second,
     "tokens-to-loss": pretraining_speed.tokens_to_loss,
     "lora": tuning_speed.lora,

@@ -22,13 +22,15 @@ BOOKS = (
     "sherlock-holmes",
     "war-and-peace",
 )
+SHAKESPEARE = "tinyshakespeare.txt"
 PEERS_SHAPE = {"n_layer": 4, "n_head": 4, "n_embd": 128}
 # cpu_quick's other settings stay.
-AT_PEERS_SHAPE = PEERS_SHAPE | {"mlp_ratio": 8 / 3, "max_steps": 150, "muon_lr_multiplier": 2}
+AT_PEERS_SHAPE = PEERS_SHAPE | {"mlp_ratio": 8 / 3, "max_steps": 135}
 
 
-def time_to_loss(contest: Contest) -> None:
-    data = _prepared(contest, ["tinyshakespeare.txt"], "char", val_fraction=0.1)
+def time_to_loss(contest: Contest, text: str = SHAKESPEARE) -> None:
+    """The presets were tuned on Shakespeare. On another text the loss to reach is the peer's."""
+    data = _prepared(contest, [text], "char", val_fraction=0.1)
     found = contest.in_turn(
         {
             "nanoGPT": partial(_classic, data, {}),
@@ -38,11 +40,12 @@ def time_to_loss(contest: Contest) -> None:
         }
     )
     speed_up = {name: found["nanoGPT"]["seconds"] / each["seconds"] for name, each in found.items()}
+    usual, best = (1.88, 1.55) if text == SHAKESPEARE else (found["nanoGPT"]["loss"],) * 2
     for name, target in (("cpu_quick", 10), ("at its shape", 4.5)):
-        contest.require_loss(f"{name}, loss", found[name]["loss"], 1.88)
+        contest.require_loss(f"{name}, loss", found[name]["loss"], usual)
         contest.aim(f"{name}, times as fast", speed_up[name], ">=", target)
     contest.aim("cpu_2min, share of nanoGPT's time", 1 / speed_up["cpu_2min"], "<=", 1)
-    contest.require_loss("cpu_2min, loss", found["cpu_2min"]["loss"], 1.55)
+    contest.require_loss("cpu_2min, loss", found["cpu_2min"]["loss"], best)
 
 
 def tokens_a_second(contest: Contest) -> None:

@@ -137,9 +137,9 @@ def test_the_readmes_command_trains_and_status_and_tensorboard_follow(engine, te
     line = line.replace("docker", engine.name, 1) + " --report-to tensorboard"
     ran = subprocess.run(["bash", "-c", line], cwd=tmp_path, capture_output=True, text=True)
     assert (ran.returncode, "warning" in ran.stderr) == (0, False), ran.stderr
-    assert json.loads((tmp_path / "out/tensorboard/sent.json").read_text())["step"] == 350
+    assert json.loads((tmp_path / "out/tensorboard/sent.json").read_text())["step"] == 280
     read_only = [*engine.locked_down, "-v", f"{tmp_path / 'out'}:/output:ro"]
-    assert "350 of 350" in engine.run(read_only, "status")
+    assert "280 of 280" in engine.run(read_only, "status")
     said = engine.run([*read_only, "--cpus=1", "--memory=900m"], "doctor", status=1)
     for expected in ("limited to 1", "limited to 900 MiB", "is read-only", "/data:ro", ":/cache"):
         assert expected in said

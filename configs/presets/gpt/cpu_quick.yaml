@@ -8,7 +8,7 @@ mlp_ratio: 4
 seq_len: 64
 batch_size: 24
 grad_accum: 1
-max_steps: 350
+max_steps: 280
 learning_rate: 0.01
 min_lr: 0
 muon_lr_multiplier: 3
@@ -18,6 +18,6 @@ beta1: 0.8
 beta2: 0.99
 weight_decay: 0.03
 schedule: wsd
-decay_fraction: 0.7
+decay_fraction: 0.5
 warmup_steps: 5
 eval_iters: 20

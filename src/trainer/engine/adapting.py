@@ -6,7 +6,7 @@ from transformers import PreTrainedModel
 from trainer.engine.frozen_footprint import frozen_footprint
 from trainer.engine.trial import try_streaming
 from trainer.host.memory import release_freed_memory
-from trainer.models.frozen import empty_model, open_frozen
+from trainer.models.frozen import open_frozen
 from trainer.models.lora import Lora, attach, find_targets, of_same_kinds
 from trainer.models.nf4 import require_bitsandbytes
 from trainer.models.source import ModelSource
@@ -19,7 +19,7 @@ class Adaptation:
     def __init__(self, source: ModelSource, settings: LoraSettings, longest_row: int) -> None:
         """Reads no weights."""
         self._source = source
-        self._targets = find_targets(empty_model(source.config, source), settings.target_modules)
+        self._targets = find_targets(source.outline, settings.target_modules)
         self.lora = Lora(settings.rank, settings.alpha, settings.rslora, settings.lora_dropout)
         self.verdict = try_streaming(source, longest_row)
         if settings.weights == "streamed":

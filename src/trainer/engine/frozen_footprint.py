@@ -29,7 +29,7 @@ def frozen_footprint(
     source: ModelSource, verdict: Verdict, lora: Lora, targets: list[str], longest_row: int
 ) -> Footprint:
     whole = config_footprint(source, longest_row)
-    model = frozen.empty_model(source.config, source)
+    model = source.outline
     matrices = {each.get_parameter("weight") for each in model.modules() if frozen.has_matrix(each)}
     in_matrices = sum(weight.numel() for weight in matrices)
     stored = str(source.config.dtype or "float32").removeprefix("torch.")

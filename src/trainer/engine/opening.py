@@ -11,7 +11,7 @@ from trainer.host import devices
 from trainer.host.memory import MemoryGuard, release_freed_memory, resident_memory
 from trainer.host.units import format_bytes, format_limit
 from trainer.models.adapters import SavedAdapter
-from trainer.models.frozen import empty_model, matrices_of, open_frozen
+from trainer.models.frozen import matrices_of, open_frozen
 from trainer.models.source import ModelSource
 from trainer.settings.training import MemorySettings
 
@@ -34,7 +34,7 @@ def open_model(
         return base.load(device), None
     saved = SavedAdapter.read(adapter) if adapter else None
     allowed = devices.memory_of(device, settings.memory_limit)
-    loaded = _BYTES_PER_LOADED_PARAMETER * empty_model(base.config, base).num_parameters()
+    loaded = _BYTES_PER_LOADED_PARAMETER * base.outline.num_parameters()
     needed = resident_memory() + _WORKING_BYTES + loaded
     weights, shortcuts = getattr(settings, "weights", "auto"), None
     if weights == "resident" or (weights == "auto" and needed <= allowed):

@@ -43,7 +43,7 @@ class Verdict:
 
 
 def try_streaming(source: ModelSource, longest_row: int) -> Verdict:
-    model = frozen.empty_model(source.config, source)
+    model = source.outline
     others = {
         f"{path}.{name}": weight.numel()
         for path, module in model.named_modules()

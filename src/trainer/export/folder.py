@@ -37,7 +37,9 @@ class ModelFolder:
         # temperature without sampling. They are written as they came instead.
         generation, model.generation_config = model.generation_config, GenerationConfig()
         try:
-            model.save_pretrained(folder, state_dict=weights)
+            # A model that was built here has no other format, and looking for one is slow.
+            is_loaded = bool(model.name_or_path)
+            model.save_pretrained(folder, state_dict=weights, save_original_format=is_loaded)
         finally:
             model.generation_config = generation
         self.save_description(folder, model)

@@ -19,7 +19,7 @@ from trainer.export.gguf_families import Family, Metadata, UnsupportedError
 from trainer.export.gguf_vocabulary import Vocabulary
 from trainer.export.weights import SavedWeights, Weight, require_in_range
 from trainer.models.adapters import SavedAdapter
-from trainer.models.frozen import all_by_model_name, empty_model
+from trainer.models.frozen import all_by_model_name
 from trainer.models.lora import is_transposed
 from trainer.models.source import ModelSource
 from trainer.settings.errors import InputError
@@ -92,7 +92,7 @@ class GgufFile:
     @classmethod
     def of_adapter(cls, base: ModelSource, adapter: SavedAdapter, quantize: str) -> "GgufFile":
         """The base's weights are not needed."""
-        family, model = Family.of(base), empty_model(base.config, base)
+        family, model = Family.of(base), base.outline
         adapter.require_fit(model)
         names, entries, kind = family.tensor_names(), [], Type[quantize.upper()]
         for target in adapter.targets:

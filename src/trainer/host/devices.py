@@ -58,6 +58,10 @@ def best_dtype(device: str, width: int) -> str:
     return "bfloat16" if is_native(device, "bfloat16") else "float16"
 
 
+def choose_dtype(asked: str, device: str, width: int) -> str:
+    return best_dtype(device, width) if asked == "auto" else asked
+
+
 def is_native(device: str, dtype: str) -> bool:
     """Whether the hardware multiplies in this type. Emulation can be a hundred times slower."""
     if dtype == "float32":

@@ -14,7 +14,9 @@ from trainer.host.units import format_bytes
 from trainer.settings.errors import MemoryShortError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_CEILINGS = 0.005, 0.1
+_LEAST_PAUSE, _MOST_PAUSE, _SECONDS_BETWEEN_CEILINGS = 0.005, 0.25, 0.1
+# Looks are rarer where even this many bytes a second could not use up the room in between.
+_FASTEST_GROWTH = 32 << 30
 # A save must still fit, and so must what is allocated between two looks.
 _LEAST_ROOM = 24 << 20
 _PROCESS = psutil.Process()
@@ -81,17 +83,17 @@ class MemoryGuard:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._ceiling, self._cause = math.inf, ""
-        self._looked = self._ceiling_found = -math.inf
+        self._next_look = self._ceiling_found = -math.inf
         self._after_release = 0
 
     def check(self) -> None:
-        if (now := time.monotonic()) - self._looked < _SECONDS_BETWEEN_LOOKS:
+        if (now := time.monotonic()) < self._next_look:
             return
-        self._looked = now
         if now - self._ceiling_found > _SECONDS_BETWEEN_CEILINGS:
             self._find_ceiling()
         held = resident_memory()
         room = self._ceiling - held
+        self._next_look = now + min(_MOST_PAUSE, max(_LEAST_PAUSE, room / _FASTEST_GROWTH))
         is_near = room < max(3 * _LEAST_ROOM, self._ceiling / 16)
         if room < _LEAST_ROOM or (is_near and held > self._after_release + _LEAST_ROOM):
             release_freed_memory()

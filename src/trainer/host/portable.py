@@ -5,7 +5,7 @@ torch and MKL read these variables once, so a process cannot change sides after 
 
 import os
 import sys
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 from trainer.host.environment import cpu_fact
 from trainer.settings.errors import InputError
@@ -14,8 +14,8 @@ from trainer.settings.errors import InputError
 _PINS = {"ATEN_CPU_CAPABILITY": "avx2", "MKL_CBWR": "COMPATIBLE"}
 
 
-def is_pinned() -> bool:
-    return _PINS.items() <= os.environ.items()
+def is_pinned(variables: Mapping[str, str] = os.environ) -> bool:
+    return _PINS.items() <= variables.items()
 
 
 def pin_this_process(portable: bool) -> bool:
@@ -33,6 +33,6 @@ def pin_this_process(portable: bool) -> bool:
 def set_pins(variables: MutableMapping[str, str], portable: bool) -> None:
     if portable:
         variables.update(_PINS)
-    elif _PINS.items() <= variables.items():
+    elif is_pinned(variables):
         for name in _PINS:
             del variables[name]

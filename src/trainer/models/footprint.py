@@ -96,7 +96,6 @@ def _head_bytes(vocab_size: int, width: int) -> int:
 
 def config_footprint(source: ModelSource, context: int) -> Footprint:
     """For any transformers model whose logits are computed in chunks."""
-    from trainer.models.frozen import empty_model
     from trainer.models.fused import can_fuse
     from trainer.models.layers import layers_of
     from trainer.models.packing import has_plain_attention
@@ -104,7 +103,7 @@ def config_footprint(source: ModelSource, context: int) -> Footprint:
     config = source.config.get_text_config()
     width, layers = config.hidden_size, config.num_hidden_layers
     mlp = getattr(config, "intermediate_size", None)
-    model = empty_model(source.config, source)
+    model = source.outline
     parameters = model.num_parameters()
     mlp = mlp if isinstance(mlp, int) else 4 * width
     is_fused = has_plain_attention(model, context) and all(map(can_fuse, layers_of(model)))

@@ -100,6 +100,13 @@ class ModelSource:
             raise InputError(f"{self.name} is not a whole model: {damage}.") from None
 
     @cached_property
+    def outline(self) -> "PreTrainedModel":
+        """The model with no storage behind its weights. All share it, so it is only to be read."""
+        from trainer.models.frozen import empty_model
+
+        return empty_model(self.config, self)
+
+    @cached_property
     def config(self) -> "PretrainedConfig":
         from transformers import AutoConfig
 

@@ -45,7 +45,7 @@ def open_unread(source: ModelSource, vocab_size: int = 0) -> PreTrainedModel:
 
 
 def _as_the_model_has_them(source: ModelSource) -> dict[str, StoredTensor] | None:
-    model, in_files = empty_model(source.config, source), stored_tensors(source.weight_files())
+    model, in_files = source.outline, stored_tensors(source.weight_files())
     try:
         stored = all_by_model_name(model, in_files, source.name)
     except InputError:

@@ -40,7 +40,7 @@ def _needs(resolved: Resolved[LoraSettings]) -> dict[str, Any]:
     from trainer.engine.adapting import Adaptation
     from trainer.engine.arithmetic import choose_device
     from trainer.engine.plan import Planner
-    from trainer.host.devices import best_dtype
+    from trainer.host.devices import choose_dtype
 
     settings = resolved.settings
     source = find_model(
@@ -50,7 +50,7 @@ def _needs(resolved: Resolved[LoraSettings]) -> dict[str, Any]:
         source, settings.seq_len if resolved.is_given("seq_len") else None, settings.seq_len
     )
     footprint, device = Adaptation(source, settings, length).footprint, choose_device(resolved, {})
-    dtype = best_dtype(device, footprint.width) if settings.dtype == "auto" else settings.dtype
+    dtype = choose_dtype(settings.dtype, device, footprint.width)
     planner = Planner(resolved, footprint, RowSizes(length, length), device, dtype)
     plans = {"least": planner.least(), "fastest": planner.fastest()}
     if planner.peak_bytes(plans["least"]) <= planner.allowed:

@@ -22,7 +22,7 @@ from trainer.runs.comparison import (
     is_close,
 )
 from trainer.runs.display import Display
-from trainer.runs.folder import weights_sha256
+from trainer.runs.folder import flaw_of_model
 from trainer.runs.manifest import recipe_checks
 from trainer.runs.record import Record
 from trainer.runs.shapes import METRICS_SHAPE, misfit
@@ -128,13 +128,8 @@ def _false_files(run: Record) -> list[str]:
     for line in run.folder.metrics.records():
         if problem := misfit(line, METRICS_SHAPE):
             return [f"metrics: a line of metrics.jsonl {problem}"]
-    if not (run.weights_sha256 and result and model.is_dir()):
-        return []
-    if absent := [name for name in result["files"] if not (model / name).is_file()]:
-        return [f"weights: {model} lacks {absent[0]}"]
-    if weights_sha256(model, result["files"]) != run.weights_sha256:
-        return [f"weights: {model} holds other weights than those that run.json records"]
-    return []
+    flaw = run.weights_sha256 and result and model.is_dir() and flaw_of_model(model, result)
+    return [f"weights: {flaw}"] if flaw else []
 
 
 def _judge(verdict: Verdict, replay: Replay, own: Record, leg: Leg, count: int) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -186,6 +186,16 @@ def is_reading(line: dict[str, Any]) -> bool:
 def weights_sha256(model: Path, written: list[str]) -> str:
     shards = [files.sha256_file(model / name) for name in written if name.endswith(".safetensors")]
     return shards[0] if len(shards) == 1 else files.sha256_json(shards)
+
+
+def flaw_of_model(model: Path, result: Mapping[str, Any]) -> str | None:
+    """Why the folder is not the one that a run's result describes."""
+    written = result.get("files", [])
+    if absent := [name for name in written if not (model / name).is_file()]:
+        return f"{model} lacks {absent[0]}"
+    if weights_sha256(model, written) != result.get("weights_sha256"):
+        return f"{model} holds other weights than those that run.json records"
+    return None
 
 
 def run_that_owns(path: Path) -> Path | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.runs.checkpoints import Checkpoint
-from trainer.runs.folder import RunFolder, find_checkpoint, weights_sha256
+from trainer.runs.folder import RunFolder, find_checkpoint, flaw_of_model
 from trainer.runs.manifest import Manifest
 from trainer.settings.errors import InputError, LastingError
 from trainer.settings.training import TrainSettings
@@ -134,12 +134,7 @@ class Restart:
         return next(own, None)
 
     def _has_its_model(self, manifest: Manifest) -> bool:
-        result = manifest.result or {}
-        written = result.get("files", [])
-        is_complete = all((self._folder.model / name).is_file() for name in written)
-        if is_complete and weights_sha256(self._folder.model, written) == result.get(
-            "weights_sha256"
-        ):
+        if not flaw_of_model(self._folder.model, manifest.result or {}):
             return True
         log.warning("The run had finished, but %s is missing or damaged.", self._folder.model)
         return False

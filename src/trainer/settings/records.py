@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from trainer.settings import values as v
 from trainer.settings.custom import CustomSettings
@@ -13,6 +13,10 @@ from trainer.settings.training import TrainSettings, volume
 SFT_MODEL = "Qwen/Qwen3-0.6B"
 
 
+def remote_code_switch() -> Any:
+    return setting(False, v.SWITCH, Kind.FREE, "Run Python code that comes with the model.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class HubSettings(Settings):
     GROUP = "Model"
@@ -20,9 +24,7 @@ class HubSettings(Settings):
     revision: str | None = setting(
         None, v.text("REF"), Kind.INPUT, "The branch, tag or commit of a model on the hub."
     )
-    trust_remote_code: bool = setting(
-        False, v.SWITCH, Kind.FREE, "Run Python code that comes with the model."
-    )
+    trust_remote_code: bool = remote_code_switch()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from trainer.settings.custom import FACTORY, FactorySettings
 from trainer.settings.declare import Kind, Settings, setting
 from trainer.settings.errors import InputError
 from trainer.settings.lora import WeightsSettings
-from trainer.settings.records import HubSettings, RecordSettings
+from trainer.settings.records import HubSettings, RecordSettings, remote_code_switch
 from trainer.settings.text import TextSettings
 from trainer.settings.training import QUANTIZE, MemorySettings, volume
 
@@ -92,9 +92,7 @@ class MovedInputs(Settings):
     model_factory: str | None = setting(
         None, FACTORY, Kind.FREE, "The code of your own model, which runs only if it is named."
     )
-    trust_remote_code: bool = setting(
-        False, v.SWITCH, Kind.FREE, "Run Python code that comes with the model."
-    )
+    trust_remote_code: bool = remote_code_switch()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,22 @@
+# A better character model of your text, in about two minutes on two cores.
+tokenizer: char
+n_layer: 4
+n_head: 3
+n_embd: 96
+mlp_ratio: 2
+seq_len: 64
+batch_size: 32
+grad_accum: 1
+max_steps: 1100
+learning_rate: 0.01
+min_lr: 0
+muon_lr_multiplier: 2
+embedding_lr_multiplier: 3
+muon_momentum: 0.9
+beta1: 0.8
+beta2: 0.99
+weight_decay: 0.05
+schedule: wsd
+decay_fraction: 0.7
+warmup_steps: 10
+eval_iters: 20
