@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from trainer.host.devices import cpu_matrix_rate
+from measure import matrix_rate
 
 Figures = dict[str, float]
 _RELATIONS = {">=": operator.ge, "<=": operator.le}
@@ -31,11 +31,11 @@ class Contest:
     def in_turn(self, contenders: Mapping[str, Callable[[int], Figures]]) -> dict[str, Figures]:
         """Each takes a seed. Shared cores drift, so the matrix rate is taken around each run."""
         runs: dict[str, list[Figures]] = {name: [] for name in contenders}
-        before = _matrix_rate()
+        before = matrix_rate()
         for seed in range(1, self.repeats + 1):
             for name, run in contenders.items():
-                figures, after = run(seed), _matrix_rate()
-                runs[name].append(figures | {"matrix GFLOP/s": (before + after) / 2})
+                figures, after = run(seed), matrix_rate()
+                runs[name].append(figures | {"matrix GFLOP/s": (before + after) / 2e9})
                 show(f"run {seed}, {name}", runs[name][-1])
                 before = after
         medians = {
@@ -62,7 +62,3 @@ def show(label: str, figures: Figures) -> None:
         f"{key} {value:{',.0f' if value >= 1000 else '.4g'}}" for key, value in figures.items()
     )
     print(f"  {label}: {', '.join(cells)}", flush=True)
-
-
-def _matrix_rate() -> float:
-    return median(cpu_matrix_rate(2048, repeats=1) for _ in range(9)) / 1e9

@@ -18,11 +18,9 @@ from pathlib import Path
 from statistics import harmonic_mean
 
 import torch
-from measure import measure, seconds_in_steps
+from measure import matrix_rate, measure, seconds_in_steps
 from random_model import INDEX, write_8b_shape
 from transformers import AutoConfig, AutoModelForCausalLM
-
-from trainer.host.devices import cpu_matrix_rate
 
 ENGINE = Path(__file__).resolve().parent.parent / "docker" / "engine.sh"
 
@@ -45,7 +43,7 @@ class RateProbe(threading.Thread):
             time.sleep(10)
             if (self._run / "events.jsonl").exists() and self._tell("pause"):
                 started = time.perf_counter()
-                self.rates += [cpu_matrix_rate(2048, repeats=1) for _ in range(6)][1:]
+                self.rates.append(matrix_rate())
                 self.paused_seconds += time.perf_counter() - started
                 self._tell("unpause")
 

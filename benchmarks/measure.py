@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 TRAINER = (sys.executable, "-m", "trainer")
 
@@ -29,6 +30,19 @@ def measure(*command: object, status: int = 0) -> Measured:
     if process.returncode != status:
         sys.exit(f"Exit status {process.returncode} from: {' '.join(map(str, command))}")
     return Measured(time.perf_counter() - started, usage.ru_maxrss / 1024, output)
+
+
+def matrix_rate() -> float:
+    """Of float32 products, in operations a second: the median of a warm second or two."""
+    import torch
+
+    left, right, product = torch.randn(3, 2048, 2048)
+    seconds = []
+    for _ in range(15):
+        started = time.perf_counter()
+        torch.mm(left, right, out=product)
+        seconds.append(time.perf_counter() - started)
+    return 2 * 2048**3 / median(seconds[3:])
 
 
 def flags(settings: Mapping[str, object]) -> list[str]:

@@ -100,6 +100,14 @@ def manifest(run):
     return json.loads((run / "run.json").read_text())
 
 
+def weights_of(run):
+    return manifest(run)["result"]["weights_sha256"]
+
+
+def container_engine():
+    return subprocess.check_output(ROOT / "docker/engine.sh", text=True).strip()
+
+
 def contents(folder):
     """Every entry below a folder, with its hash."""
     return {

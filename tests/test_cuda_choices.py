@@ -1,6 +1,7 @@
 """What is done for a GPU, as far as a CPU can show it. benchmarks/gpu_check.py has the rest."""
 
 import os
+import shutil
 import socket
 import subprocess
 from types import SimpleNamespace
@@ -99,8 +100,11 @@ def test_with_no_gpu_a_cuda_image_says_why(driver, said, card, gpt, out, tmp_pat
     assert not out.exists()
 
 
-def test_a_card_that_is_too_old_is_named(card, gpt):
+def test_a_card_that_is_too_old_is_named(card, gpt, trainer, out):
+    gpt()
     card((6, 1))
+    assert "capability 6.1" in trainer("sample", out, status=2).err
+    shutil.rmtree(out)
     assert "capability 6.1, and this build of PyTorch needs 7.5" in gpt(device="cuda", status=2).err
 
 

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 import yaml
-from helpers import command, contents, manifest
+from helpers import command, contents, manifest, weights_of
 from safetensors.torch import load_file, save_file
 from tiny_models import chat_tokenizer, save_chat_model, saved_adapter, saved_model
 
@@ -298,6 +298,13 @@ def test_a_template_that_refuses_a_plain_question_stops_only_a_modelfile(trainer
     trainer("export", tmp_path / "base", "--out", file)
     refusal = trainer("export", tmp_path / "base", "--out", file, "--modelfile", status=2)
     assert "by hand" in refusal.err
+    trainer("export", tmp_path / "base", "--out", tmp_path / "folder", "--format=hf")
+
+
+def test_a_volume_that_reports_no_size_is_not_taken_for_full(trainer, base, file, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: os.statvfs_result((4096, 4096, *[0] * 7, 255)))
+    trainer("export", base, "--out", file)
+    assert file.stat().st_size > 0
 
 
 def test_a_card_tells_files_apart_and_promises_no_more_than_holds(continual, text, out, tmp_path):
@@ -330,7 +337,7 @@ def test_the_command_on_a_card_gives_the_same_weights(
     script = card.split("````sh\n")[1].split("\n````")[0]
     as_module = f'trainer() {{ "{command()[0]}" -m trainer "$@"; }}\n'
     subprocess.run(["sh", "-c", as_module + script], cwd=tmp_path, check=True, capture_output=True)
-    assert manifest(tmp_path / "reproduced")["result"]["weights_sha256"] in card
+    assert weights_of(tmp_path / "reproduced") in card
     assert not (tmp_path / "x").exists()
 
 

@@ -23,7 +23,7 @@ VARIANTS = {
 }
 
 
-def model_of(family, *, adapts=False, **changes):
+def noisy_model(family, *, adapts=False, **changes):
     model = tiny_model(family, **changes)
     if adapts:
         attach(model, find_targets(model, "all-linear"), Lora(rank=2, alpha=4), seed=0)
@@ -57,7 +57,7 @@ def loss_and_gradients(model, *args, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_loss_and_gradients_are_the_models_own_and_recomputing_changes_no_bit(variant, adapts):
     family, changes = VARIANTS[variant]
-    model = model_of(family, adapts=adapts, **changes)
+    model = noisy_model(family, adapts=adapts, **changes)
     ours = loss_and_gradients(model, fuses=True)
     torch.testing.assert_close(ours, loss_and_gradients(model, fuses=False), atol=2e-6, rtol=1e-4)
     again = loss_and_gradients(model, fuses=True, is_recomputed=True)
@@ -66,7 +66,7 @@ def test_loss_and_gradients_are_the_models_own_and_recomputing_changes_no_bit(va
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_bfloat16_strays_no_further_from_float32_than_the_models_own(family):
-    model = model_of(family)
+    model = noisy_model(family)
     exact = loss_and_gradients(model, fuses=False)
 
     def error(*, fuses):
@@ -79,7 +79,7 @@ def test_bfloat16_strays_no_further_from_float32_than_the_models_own(family):
 @pytest.mark.parametrize("adapts", [False, True], ids=["whole", "adapters"])
 def test_a_pass_keeps_less_and_the_backward_pass_frees_it(adapts):
     def kept_values(**options):
-        model = model_of("llama", adapts=adapts, num_hidden_layers=8, intermediate_size=96)
+        model = noisy_model("llama", adapts=adapts, num_hidden_layers=8, intermediate_size=96)
         scorer = scorer_of(model, **options)
         with Kept() as kept:
             loss = scorer.summed_loss(BATCH)
@@ -104,7 +104,7 @@ def test_a_layer_with_other_formulas_is_left_alone(family, changes):
 
 
 def test_generating_with_a_cache_gives_the_same_text():
-    model, prompt = model_of("qwen3").eval(), torch.tensor([[5, 6, 7]])
+    model, prompt = noisy_model("qwen3").eval(), torch.tensor([[5, 6, 7]])
     expected = model.generate(prompt, max_new_tokens=8, do_sample=False)
     scorer_of(model, fuses=True)
     assert torch.equal(model.generate(prompt, max_new_tokens=8, do_sample=False), expected)

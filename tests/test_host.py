@@ -1,6 +1,10 @@
+import os
+from unittest import mock
+
 import pytest
 
 from trainer.engine.pace import Pace
+from trainer.host import libraries
 from trainer.host.limits import cpu_quota, memory_limit
 
 V1 = "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/"
@@ -43,3 +47,14 @@ def test_the_eta_counts_evaluations_and_saves_but_not_the_first_step():
     assert pace.eta(steps=10, evaluations=2, saves=1, evaluation_tokens=300) == 20 + 2 * 2
     pace.evaluation_seconds, pace.save_seconds = 5, 3
     assert pace.eta(steps=10, evaluations=2, saves=1, evaluation_tokens=300) == 20 + 10 + 3
+
+
+@pytest.mark.parametrize(
+    ("threads", "processes", "waits", "warns"),
+    [(4, 1, False, False), (5, 1, True, True), (3, 2, True, True), (None, 8, True, False)],
+)
+def test_more_threads_than_cores_do_not_spin(threads, processes, waits, warns, monkeypatch):
+    monkeypatch.setattr(libraries, "usable_cores", lambda: 4)
+    with mock.patch.dict(os.environ, clear=True), mock.patch("logging.Logger.warning") as warning:
+        libraries.share_cores_if_short(threads, processes)
+        assert ("OMP_WAIT_POLICY" in os.environ, warning.called) == (waits, warns)

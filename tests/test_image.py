@@ -15,6 +15,7 @@ from helpers import (
     TINY,
     TUNE,
     checkpoint_steps,
+    container_engine,
     flags,
     logged_steps,
     manifest,
@@ -34,7 +35,7 @@ IMAGE = "trainer:cpu-lowmem"
 
 class Engine:
     def __init__(self):
-        self.name = subprocess.check_output(ROOT / "docker/engine.sh", text=True).strip()
+        self.name = container_engine()
         self.image = IMAGE
         self.container = f"trainer-test-{uuid.uuid4().hex}"
         # podman is kinder than Kubernetes: it adds a passwd entry and a writable /tmp.

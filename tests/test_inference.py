@@ -1,3 +1,6 @@
+import pickle
+
+import numpy as np
 import pytest
 import torch
 from helpers import prose
@@ -53,7 +56,40 @@ def test_eval_holds_out_the_runs_own_text_and_takes_other_text_whole(gpt, traine
 def test_eval_refuses_tokens_of_another_tokenizer(gpt, trainer, text, out, tmp_path):
     gpt()
     trainer("prepare", text, "--out", tmp_path / "bytes", "--tokenizer", "bytes")
-    assert "another tokenizer" in trainer("eval", out, "--data", tmp_path / "bytes", status=2).err
+    for tokens in (tmp_path / "bytes", tmp_path / "bytes/val.bin"):
+        assert "another tokenizer" in trainer("eval", out, "--data", tokens, status=2).err
+        assert "another tokenizer" in gpt(val_data=tokens, overwrite=True, status=2).err
+
+
+def test_eval_takes_the_token_files_that_continual_takes(gpt, trainer, data, out, tmp_path):
+    gpt()
+    (folder := tmp_path / "pickled").mkdir()
+    for name in ("train", "val"):
+        ids = np.fromfile(data / f"{name}.bin", np.uint16).tolist()
+        (folder / f"{name}.pkl").write_bytes(pickle.dumps(ids))
+    places = (data, data / "val.bin", folder, folder / "val.pkl")
+    assert (
+        len({trainer("eval", out, "--data", each, "--json").json["loss"] for each in places}) == 1
+    )
+    (folder / "val.pkl").write_bytes(pickle.dumps([1, 2, 9999]))
+    assert "9999" in trainer("eval", out, "--data", folder, status=2).err.replace(",", "")
+
+
+def test_eval_leaves_out_of_the_training_split_what_the_run_left_out(gpt, trainer, out, tmp_path):
+    (folder := tmp_path / "texts").mkdir()
+    for name, words in (("a.txt", 400), ("held-out.txt", 300)):
+        (folder / name).write_text(prose(words), encoding="utf-8")
+    gpt(data=folder, val_data=folder / "held-out.txt", tokenizer="bytes")
+    scored = trainer("eval", out, "--split", "train", "--json").json
+    assert abs(scored["tokens"] - (folder / "a.txt").stat().st_size) <= 1
+
+
+@pytest.mark.parametrize("spec", ["char", "bpe:4096"])
+def test_a_lost_tokenizer_cannot_be_learnt_again(spec, gpt, trainer, out):
+    gpt()
+    for path in (out / "model").glob("tokenizer*"):
+        path.unlink()
+    assert "other ids" in trainer("sample", out, "--tokenizer", spec, status=2).err
 
 
 def test_a_missing_or_broken_model_is_bad_input(gpt, trainer, out, tmp_path):

@@ -14,6 +14,7 @@ from helpers import (
     IMAGES,
     ROOT,
     TINY,
+    container_engine,
     flags,
     free_port,
     logged_steps,
@@ -176,7 +177,7 @@ def test_an_api_server_accepts_every_manifest(kubectl, trainer):
 @pytest.fixture
 def podman(tmp_path):
     """Version 5, since 4 passes over a Job in silence. It gets a store of its own."""
-    engine = subprocess.check_output(ROOT / "docker/engine.sh", text=True).strip()
+    engine = container_engine()
     own = program("podman")
     if int(subprocess.check_output([own, "--version"], text=True).split()[-1].split(".")[0]) < 5:
         pytest.skip("needs podman 5: put its folder in TEST_PROGRAMS")

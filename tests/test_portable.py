@@ -3,13 +3,9 @@
 import subprocess
 
 import pytest
-from helpers import TINY, TUNE, command, flags, lines, manifest, program
+from helpers import TINY, TUNE, command, flags, lines, manifest, program, weights_of
 
 from trainer.host import portable
-
-
-def weights(run):
-    return manifest(run)["result"]["weights_sha256"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +31,7 @@ def test_it_stays_with_a_run_and_is_replayed_from_where_it_began(
         3,
         8,
     ]
-    assert weights(out) in trainer("reproduce", out).out
+    assert weights_of(out) in trainer("reproduce", out).out
 
 
 def test_what_cannot_be_portable_is_refused(gpt, monkeypatch):
@@ -59,7 +55,7 @@ def test_other_processors_give_the_same_bytes(recipe, data, chat_model, records,
         emulator = [program("qemu-x86_64"), "-cpu", cpu] if cpu else []
         words = flags(**settings | {"max_steps": 4, "threads": 2, "out": out})
         subprocess.run([*emulator, *command(*recipe.split(), mode, *words)], check=True)
-        return weights(out)
+        return weights_of(out)
 
     assert len({train(cpu, "--portable") for cpu in (None, "Haswell", "EPYC-Rome")}) == 1
     if recipe == "gpt":

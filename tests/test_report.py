@@ -7,7 +7,7 @@ import re
 import subprocess
 
 import pytest
-from helpers import ROOT, manifest, outcome, program, prose
+from helpers import ROOT, manifest, outcome, program, prose, weights_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -88,7 +88,7 @@ def test_its_command_reproduces_the_run(tune, out, tmp_path):
     block = re.search('id="command">(.*?)</pre>', (out / "report.html").read_text(), re.DOTALL)
     subprocess.run(["sh", "-c", html.unescape(block[1])], cwd=tmp_path, check=True)
     again = manifest(tmp_path / "reproduced")
-    assert again["result"]["weights_sha256"] == manifest(out)["result"]["weights_sha256"]
+    assert again["result"]["weights_sha256"] == weights_of(out)
 
 
 def test_samples_change_nothing_else(train, out, always_sampling):

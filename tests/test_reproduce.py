@@ -15,6 +15,7 @@ from helpers import (
     model_of,
     prose,
     questions,
+    weights_of,
     write_jsonl,
 )
 
@@ -52,7 +53,7 @@ def test_an_interrupted_run_is_reproduced_until_a_record_or_a_setting_changes(
     before = contents(run)
 
     said = trainer("reproduce", run, "--out", tmp_path / "again").out
-    assert manifest(out)["result"]["weights_sha256"] in said
+    assert weights_of(out) in said
     assert (model_of(tmp_path / "again"), contents(run)) == (model_of(out), before)
 
     changed = tmp_path / f"changed{data.suffix}"

@@ -14,6 +14,7 @@ from helpers import (
     model_of,
     outcome,
     prose,
+    weights_of,
 )
 
 from trainer.engine import arithmetic, state
@@ -239,7 +240,7 @@ def test_each_reset_has_its_own_effect(gpt, out, tmp_path):
     results = []
     for args in (["--seed=1337"], ["--reset_optimizer"], ["--reset_step"], ["--optimizer=adamw"]):
         gpt(*args, resume=tmp_path / "parent", max_steps=16, overwrite=True)
-        results.append(manifest(out)["result"]["weights_sha256"])
+        results.append(weights_of(out))
         assert lines(out / "metrics.jsonl")[0]["step"] == (1 if args == ["--reset_step"] else 13)
     assert len(set(results)) == 4
     assert (

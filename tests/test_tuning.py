@@ -19,6 +19,7 @@ from helpers import (
     outcome,
     questions,
     turns,
+    weights_of,
     write_jsonl,
 )
 from hypothesis import given
@@ -222,10 +223,7 @@ def test_a_run_is_extended_by_epochs_without_its_base(tune, chat_model, tmp_path
     shutil.rmtree(tmp_path / "copy")
     for _ in range(2):
         tune(model=None, resume=out, **steady)
-    assert (
-        manifest(out)["result"]["weights_sha256"]
-        == manifest(tmp_path / "straight")["result"]["weights_sha256"]
-    )
+    assert weights_of(out) == weights_of(tmp_path / "straight")
 
 
 def test_overwrite_cannot_delete_the_model_that_it_starts_from(tune, out):
@@ -287,3 +285,14 @@ def test_chat_keeps_the_conversation(tune, trainer, tmp_path, out, monkeypatch):
     for animal in ("cat", "dog"):
         monkeypatch.setattr("sys.stdin", io.StringIO(f"{animal}\n\na\n"))
         assert trainer("sample", out, "--chat", "--temperature", 0).out == f"on\n{animal}\n"
+
+
+def test_a_fields_name_cannot_steer_the_terminal(tune, trainer, chat_model, tmp_path):
+    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"\x1b[2Jx": 1} for row in questions(8)])
+    for result in (tune(data=data, max_steps=1), trainer("inspect", data, "--model", chat_model)):
+        assert "[2Jx" in result.out and "\x1b" not in result.out + result.err
+
+
+@pytest.mark.parametrize("name", ["chats.jsonl", "chats.parquet", "chats.tsv.gz"])
+def test_a_file_in_place_of_an_adapters_name_is_pointed_to_data(name, trainer):
+    assert "Give it as --data" in trainer("lora", name, status=2).err

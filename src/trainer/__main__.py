@@ -4,7 +4,7 @@ import gc
 import signal
 import sys
 
-from trainer.host.signals import StopRequest
+from trainer.host.signals import SIGNALS, StopRequest
 from trainer.host.team import exit_as_member, is_started_as_member
 
 
@@ -19,7 +19,7 @@ def main() -> None:
 
     status = run(sys.argv[1:], stop)
     # The outcome is settled: a late signal must not change it, nor a last collection delay it.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+    for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if is_started_as_member():
         exit_as_member(status)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from helpers import CONTINUAL, ROOT, TINY, TUNE, contents, flags, outcome
+from helpers import CONTINUAL, TINY, TUNE, container_engine, contents, flags, outcome
 
 from trainer.runs.checkpoints import verify
 
@@ -38,9 +38,7 @@ RECIPES = {
 }
 
 
-@cache
-def engine():
-    return subprocess.check_output(ROOT / "docker/engine.sh", text=True).strip()
+engine = cache(container_engine)
 
 
 def engine_says(*args):

@@ -11,7 +11,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
-from helpers import checkpoint_steps, lines, manifest
+from helpers import checkpoint_steps, lines, manifest, weights_of
 from hub_stand_in import serving
 from rig import RECIPES, Rig, all_bytes, engine_says
 
@@ -205,10 +205,6 @@ def test_a_loss_that_is_not_finite(rig, half_done, straight):
     assert 18 in checkpoint_steps(rig.out)
     rig.run(resume="{out}/checkpoints/step-00000018")
     assert weights_of(rig.out) == weights_of(straight.out)
-
-
-def weights_of(run):
-    return manifest(run)["result"]["weights_sha256"]
 
 
 def test_a_hub_that_fails_or_stalls_then_no_symlinks_then_offline(rig, straight, refuses):

@@ -14,7 +14,7 @@ from trainer.cli.pipelines import PIPELINES
 from trainer.cli.termination import conclude
 from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest
-from trainer.settings.errors import InputError, Stopped, suggest
+from trainer.settings.errors import InputError, Stopped, choices
 
 _HELP = "Train language models reproducibly. Try: trainer gpt --preset demo"
 _EPILOG = """Stop a run, kill it or move it, give the same command again, and get the same weights.
@@ -90,6 +90,6 @@ def _with_pipeline(args: list[str]) -> list[str]:
     if pipeline not in PIPELINES:
         raise InputError(
             f"TRAINER_PIPELINE: there is no pipeline {pipeline!r}.",
-            f"{suggest(pipeline, PIPELINES)}Choose from: {', '.join(PIPELINES)}.",
+            choices(pipeline, PIPELINES),
         )
     return [pipeline, *args]

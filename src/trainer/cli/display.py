@@ -42,7 +42,7 @@ def write_result(text: str) -> None:
 
 def aligned(lines: Mapping[str, object]) -> str:
     width = max(map(len, lines))
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in lines.items())
+    return "\n".join(f"{name:<{width}}  {printable(str(each))}" for name, each in lines.items())
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -11,10 +11,11 @@ import click
 
 from trainer.cli.options import SettingsCommand, with_example
 from trainer.settings.continual import ContinualSettings
-from trainer.settings.errors import InputError, suggest
+from trainer.settings.errors import InputError, choices
 from trainer.settings.gpt import GptSettings
 from trainer.settings.lora import LoraSettings
 from trainer.settings.records import InstructSettings, SftSettings
+from trainer.settings.text import RECORD_SUFFIXES
 from trainer.settings.training import TrainSettings
 
 if TYPE_CHECKING:
@@ -76,8 +77,7 @@ def task_of(pipeline: str) -> "type[Task]":
 
 def require_pipeline(name: str) -> None:
     if name not in PIPELINES:
-        choices = f"Choose from: {', '.join(PIPELINES)}."
-        raise InputError(f"There is no pipeline {name!r}.", suggest(name, PIPELINES) + choices)
+        raise InputError(f"There is no pipeline {name!r}.", choices(name, PIPELINES))
 
 
 def pipeline_command(name: str, use: Callable[[Mapping[str, str]], object]) -> SettingsCommand:
@@ -85,7 +85,9 @@ def pipeline_command(name: str, use: Callable[[Mapping[str, str]], object]) -> S
         if adapter is not None:
             if flags.get("adapter", adapter) != adapter:
                 raise InputError(f"{adapter} and --adapter disagree.", "Keep one of them.")
-            if Path(adapter).name != adapter or Path(adapter).suffix in (".jsonl", ".json", ".csv"):
+            if Path(adapter).name != adapter or adapter.removesuffix(".gz").endswith(
+                RECORD_SUFFIXES
+            ):
                 raise InputError(
                     f"{adapter} is a path, not an adapter's name.", "Give it as --data."
                 )

@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from trainer.cli.display import aligned, printable, write_result
+from trainer.cli.display import aligned, write_result
 from trainer.host.units import format_bytes, format_duration
 from trainer.pipelines.attempt import Preview
 
@@ -27,8 +27,7 @@ def show_preview(preview: Preview, as_json: bool) -> None:
         + ("" if free is None else f", where {format_bytes(free)} is free"),
         "time": _time(preview),
     }
-    parts = [{name: printable(each) for name, each in part.items()} for part in (sourced, lines)]
-    write_result("\n\nThe plan\n".join(map(aligned, parts)))
+    write_result("\n\nThe plan\n".join(map(aligned, (sourced, lines))))
 
 
 def _time(preview: Preview) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.cli.display import aligned, printable, table, write_result
+from trainer.cli.display import aligned, table, write_result
 from trainer.host.units import format_duration, format_rate
 from trainer.runs.folder import MANIFEST, RunFolder, run_that_owns
 from trainer.runs.history import History
@@ -67,7 +67,7 @@ def _describe(run: Mapping[str, Any]) -> str:
         "model": run["model"],
         "report": run["report"],
     }
-    text = aligned({name: printable(line) for name, line in lines.items() if line})
+    text = aligned({name: line for name, line in lines.items() if line})
     return "\n\n".join(filter(None, [text, _plot(History.read(RunFolder(Path(run["path"]))))]))
 
 

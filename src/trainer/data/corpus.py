@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from trainer.data.decoding import read_text
 from trainer.data.fields import Fields, as_text, plain_name
-from trainer.data.rows import RECORD_SUFFIXES, read_rows
+from trainer.data.rows import read_rows
 from trainer.data.sources import Source, find_sources, total_size
 from trainer.data.tables import HeaderHints
 from trainer.runs.display import Advance
 from trainer.settings.errors import BadRecordError, InputError
-from trainer.settings.text import ReadSettings
+from trainer.settings.text import RECORD_SUFFIXES, ReadSettings
 
 DEMO = "builtin:python-docs"
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", "", *RECORD_SUFFIXES)

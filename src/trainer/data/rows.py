@@ -9,10 +9,8 @@ from trainer.data.tables import HeaderHints, read_table
 from trainer.models import hub
 from trainer.runs.display import Advance
 from trainer.settings.errors import InputError, first_line
+from trainer.settings.text import JSON_SUFFIXES, TABLE_SUFFIXES
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-RECORD_SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
 _PARQUET_BATCH_ROWS = 256
 
 Row = tuple[str, object]  # where it is, for messages, and its fields or a BadRecordError
@@ -27,9 +25,9 @@ def read_rows(
         return _parquet_rows(source, advance)
     # By content, since "Save as" gives a table the name .txt, and JSON lines get any name.
     opening = next(read_text(source.path, encoding), "").lstrip()
-    is_json = source.suffix not in _TABLE_SUFFIXES and opening.startswith(("{", "["))
+    is_json = source.suffix not in TABLE_SUFFIXES and opening.startswith(("{", "["))
     blocks = read_text(source.path, encoding, advance)
-    if is_json or source.suffix in _JSON_SUFFIXES:
+    if is_json or source.suffix in JSON_SUFFIXES:
         values = read_json_values(source.name, blocks)
     else:
         values = read_table(

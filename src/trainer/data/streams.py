@@ -9,7 +9,7 @@ from trainer.data.prepare import Preparation
 from trainer.data.sources import Source
 from trainer.data.tokenizer import Tokenizer
 from trainer.data.tokens import Split, TokenData, is_prepared, open_prepared, open_split
-from trainer.data.vocabulary import fixed_tokenizer, is_learnt
+from trainer.data.vocabulary import fixed_tokenizer, is_learnt, learnt_anew
 from trainer.models.source import ModelSource
 from trainer.runs.display import Display
 from trainer.settings.errors import InputError
@@ -67,10 +67,7 @@ class StreamReader:
                 self._settings.pass_over("tokenizer", "its own")
             return own
         if model and is_learnt(spec):
-            raise InputError(
-                f"The model in {model.name} has no tokenizer, and a new one would give other ids.",
-                "Name the one that made its training tokens with --tokenizer.",
-            )
+            raise learnt_anew(model.name)
         return spec if is_learnt(spec) else fixed_tokenizer(spec)
 
     def _prepare(
@@ -85,6 +82,8 @@ class StreamReader:
     def _validation(self, name: str, training: TokenData) -> Split:
         path = Path(name)
         if path.suffix == ".bin":
+            beside = Tokenizer.beside(path.parent)
+            require_same_tokenizer(beside, training.tokenizer, name, "--data")
             return open_split(path, training.train.tokens.dtype, training.vocab_size)
         if is_prepared(path):
             other = open_prepared(path, training.tokenizer)

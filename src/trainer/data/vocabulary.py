@@ -21,6 +21,13 @@ def is_learnt(spec: str) -> bool:
     return spec == "char" or spec.startswith("bpe:")
 
 
+def learnt_anew(model: str) -> InputError:
+    return InputError(
+        f"The model in {model} has no tokenizer, and a new one would give other ids.",
+        "Name the one that made its training tokens with --tokenizer.",
+    )
+
+
 def fixed_tokenizer(spec: str) -> Tokenizer:
     return _byte_tokenizer() if spec == "bytes" else Tokenizer.load(spec)
 

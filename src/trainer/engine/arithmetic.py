@@ -60,9 +60,7 @@ def choose_device(resolved: Resolved[TrainSettings], before: Mapping[str, Any]) 
     if resolved.settings.portable:
         _require_portable(resolved)
         return "cpu"
-    if (device := devices.choose_device(wanted)) == "cuda":
-        devices.take_gpu(0)
-    return device
+    return devices.take_device(wanted)
 
 
 def choose_arithmetic(

@@ -64,7 +64,6 @@ class Samples:
             return None
         tokens = settings.sample_tokens or _USUAL_TOKENS
         sampling = Sampling(tokens, settings.seed, max_seconds=seconds)
-        as_chat = self._task.is_of_records and bool(tokenizer.chat_templates)
         # Frozen weights that are held narrow would otherwise be widened anew for each token.
         is_narrow = bool(self._task.footprint.frozen) and settings.dtype != "float32"
         precision = torch.autocast(settings.device, getattr(torch, settings.dtype), is_narrow)
@@ -72,7 +71,7 @@ class Samples:
         try:
             with torch.compiler.set_stance("force_eager"), precision:
                 writer = Writer(model, tokenizer, sampling, display)
-                text = writer.reply(settings.sample_prompt, as_chat=as_chat)
+                text = writer.reply(settings.sample_prompt, is_of_records=self._task.is_of_records)
         except Exception as error:  # a model's code may fail in any way, and training need not
             log.warning("No sample: %s", first_line(error))
             self._is_on = False

@@ -33,13 +33,12 @@ class Writer:
     def answer(self, messages: Sequence[Message]) -> tuple[str, bool]:
         chat = ChatFormat(self._tokenizer)
         prompt = chat.render(chat.fitted(list(messages)), [], for_answer=True)
-        end_id = self._tokenizer.backend.token_to_id(chat.end_token)
-        return self._write(self._tokenizer.encode(prompt).tolist(), end_id)
+        return self._write(self._tokenizer.encode(prompt).tolist(), chat.end_id)
 
-    def reply(self, prompt: str, *, as_chat: bool) -> str:
+    def reply(self, prompt: str, *, is_of_records: bool) -> str:
         """With the prompt before it."""
-        if not as_chat:
-            return prompt + self.continue_text(prompt)[0]
+        if not (is_of_records and self._tokenizer.chat_templates):
+            return prompt + self.continue_text(prompt, with_start=is_of_records)[0]
         prompt = prompt or "Hello"
         return f"> {prompt}\n{self.answer([{'role': 'user', 'content': prompt}])[0]}"
 

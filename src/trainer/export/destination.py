@@ -1,7 +1,6 @@
 """Where an export goes. Its files appear together once all are whole, or not at all."""
 
 import filecmp
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from trainer.host import files
 from trainer.host.signals import StopRequest
 from trainer.host.units import format_bytes
+from trainer.host.volumes import free_bytes
 from trainer.runs.display import Display
 from trainer.settings.errors import InputError, TrainerError
 
@@ -52,7 +52,7 @@ class Destination:
         partial = files.partial_path(path)
         if path.exists() and path.stat().st_size != partial.stat().st_size + size:
             self._require_no_loss(path)
-        if (free := shutil.disk_usage(self._folder).free) < size:
+        if (free := free_bytes(self._folder)) is not None and free < size:
             raise TrainerError(
                 f"{path} needs {format_bytes(size)}, and its disk has {format_bytes(free)} free.",
                 "Free some space, or choose a smaller --quantize.",

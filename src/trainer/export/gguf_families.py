@@ -63,7 +63,7 @@ class Family:
 
     @classmethod
     def of(cls, source: ModelSource) -> "Family":
-        if source.is_custom or hasattr(source, "factory"):
+        if source.is_custom:
             raise InputError("A model of your own has no GGUF form: llama.cpp lacks its code.")
         kind = source.raw_config.get("model_type")
         if not isinstance(kind, str) or kind not in _ARCHITECTURES:

@@ -164,9 +164,7 @@ def named_weights(
     named = {}
     # A tied head is left out: llama.cpp then takes the embedding.
     for name, empty in model.named_parameters(remove_duplicate=not weights.has_own_head()):
-        tied = (
-            other for other, each in model.named_parameters(remove_duplicate=False) if each is empty
-        )
+        tied = weights.names_of(empty)
         key = weights.keys.get(name) or next(filter(None, map(weights.keys.get, tied)))
         transposed = empty.ndim == 2 and is_transposed(model.get_submodule(name.rpartition(".")[0]))
         named[_gguf_name(name, names)] = weights.by_key[key], transposed

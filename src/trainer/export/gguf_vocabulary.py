@@ -11,10 +11,9 @@ from typing import Any
 
 from gguf import Keys, TokenType
 
-from trainer.data.records.chat import ChatFormat
+from trainer.data.records.chat import usable_chat
 from trainer.data.tokenizer import END_TOKEN, MAIN_FILE, Tokenizer
 from trainer.export.gguf_families import Metadata, UnsupportedError
-from trainer.settings.errors import InputError
 
 _KEYS = Keys.Tokenizer
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -41,7 +40,7 @@ class Vocabulary:
         """Refuses a tokenizer that llama.cpp would not follow."""
         self._tokenizer = tokenizer
         self.answers = "default" in tokenizer.chat_templates and not is_of_plain_text
-        self.chat = _usable_chat(tokenizer) if self.answers else None
+        self.chat = usable_chat(tokenizer) if self.answers else None
         self._is_of_plain_text = is_of_plain_text
         described = json.loads(tokenizer.backend.to_str())
         self._added = tokenizer.backend.get_added_tokens_decoder()
@@ -166,7 +165,7 @@ class Vocabulary:
         def id_of(token: str | None) -> int | None:
             return tokenizer.backend.token_to_id(token) if token else None
 
-        candidates = [id_of(self.chat.end_token if self.chat else None), tokenizer.end_id]
+        candidates = [self.chat.end_id if self.chat else None, tokenizer.end_id]
         candidates += model_ends
         ends = list(dict.fromkeys(each for each in candidates if each is not None))
         if not ends and self._metadata[_KEYS.MODEL] != "rwkv":
@@ -179,15 +178,6 @@ class Vocabulary:
             **dict(zip((_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID), ends, strict=False)),
         }
         return {key: index for key, index in ids.items() if index is not None}
-
-
-def _usable_chat(tokenizer: Tokenizer) -> ChatFormat | None:
-    """A template that refuses a plain question still goes into the file, for llama.cpp to try."""
-    chat = ChatFormat(tokenizer)
-    try:
-        return chat if chat.plain_prompt and chat.end_token else None
-    except InputError:
-        return None
 
 
 def _steps(described: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.data.records.chat import ChatFormat
+from trainer.data.records.chat import usable_chat
 from trainer.data.tokenizer import FILES, Tokenizer
 from trainer.export.destination import Destination
 from trainer.export.tensor_file import Listed, header
@@ -74,7 +74,7 @@ class MergedFolder:
         """With the token that the adapter has learnt to end on."""
         config, tokenizer = dict(self._source.raw_generation_config), self._tokenizer
         if tokenizer and "default" in tokenizer.chat_templates:
-            end = tokenizer.backend.token_to_id(ChatFormat(tokenizer).end_token)
+            end = chat.end_id if (chat := usable_chat(tokenizer)) else None
             if end is not None and end not in self._source.end_ids:
                 config["eos_token_id"] = [*self._source.end_ids, end]
         return config

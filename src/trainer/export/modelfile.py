@@ -4,13 +4,12 @@ import json
 import logging
 import re
 
-from trainer.data.records.chat import ChatFormat
+from trainer.data.records.chat import PROBE, ChatFormat
 from trainer.data.records.messages import Message
 from trainer.export.gguf_vocabulary import Vocabulary
 from trainer.settings.errors import InputError
 
 MODELFILE = "Modelfile"
-_PROBE = "Xq7probe"
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +54,9 @@ def _go_template(chat: ChatFormat, start: str) -> str:
 
     def around(*roles: str) -> list[str]:
         """The template's own text before, between and after turns in these roles."""
-        turns: list[Message] = [{"role": role, "content": _PROBE} for role in roles]
+        turns: list[Message] = [{"role": role, "content": PROBE} for role in roles]
         parts = (
-            chat.render(chat.fitted(turns), [], for_answer=True).removeprefix(start).split(_PROBE)
+            chat.render(chat.fitted(turns), [], for_answer=True).removeprefix(start).split(PROBE)
         )
         if len(parts) != len(roles) + 1:
             raise _by_hand("repeats or drops turns")

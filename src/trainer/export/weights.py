@@ -83,20 +83,23 @@ class SavedWeights:
             if not is_rearranged or count < self.model.num_parameters():
                 raise
 
+    def names_of(self, weight: object) -> list[str]:
+        """A tied weight has several."""
+        every = self.model.named_parameters(remove_duplicate=False)
+        return [name for name, each in every if each is weight]
+
     def has_own_head(self) -> bool:
         """Whatever the config says, transformers uses a stored head that is not the embedding."""
         if self.is_untied:
             return True
-        every = self.model.named_parameters(remove_duplicate=False)
-        embedding = self.model.get_input_embeddings().weight
-        keys = [self.keys[name] for name, each in every if each is embedding and name in self.keys]
+        names = self.names_of(self.model.get_input_embeddings().weight)
+        keys = [self.keys[name] for name in names if name in self.keys]
         copies = zip(*(self.by_key[key].blocks() for key in keys), strict=True)
         return len(keys) > 1 and not all(torch.equal(*pair) for pair in copies)
 
     def _fold(self, target: str, adapter: SavedAdapter, base: str) -> None:
         name, module = f"{target}.weight", self.model.get_submodule(target)
-        every = self.model.named_parameters(remove_duplicate=False)
-        tied = [other for other, weight in every if weight is module.weight]
+        tied = self.names_of(module.weight)
         if (key := next((self.keys[each] for each in tied if each in self.keys), None)) is None:
             raise InputError(f"The files of {base} hold no {name}, which {adapter.name} adapts.")
         # The adapter changes a tied head and not the embedding, so they part.

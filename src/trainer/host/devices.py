@@ -35,8 +35,10 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def take_gpu(index: int) -> None:
-    """Make it this process's own."""
+def take_device(asked: str, index: int = 0) -> str:
+    """Choose, and make a GPU this process's own."""
+    if choose_device(asked) == "cpu":
+        return "cpu"
     if index >= count_gpus():
         raise InputError(
             f"Each process needs a GPU of its own, and this machine shows {count_gpus()}.",
@@ -45,6 +47,7 @@ def take_gpu(index: int) -> None:
     card = torch.cuda.get_device_properties(index)
     gpus.require_new_enough(card.name, (card.major, card.minor), torch.cuda.get_arch_list())
     torch.cuda.set_device(index)
+    return "cuda"
 
 
 def best_dtype(device: str, width: int) -> str:

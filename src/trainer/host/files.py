@@ -44,9 +44,16 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    with writing_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+@contextmanager
+def writing_file(path: Path) -> Iterator[Path]:
+    """Yield where to write a file, which takes the place of `path` once it is whole."""
     partial = _hidden(path, _PARTIAL)
     try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+        yield partial
         sync(partial)
         partial.replace(path)
     finally:

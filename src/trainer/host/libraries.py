@@ -33,15 +33,17 @@ def set_up_libraries(threads: int | None) -> None:
         os.environ.setdefault(name, value)
 
 
-def share_cores_if_short(threads: int | None) -> None:
+def share_cores_if_short(threads: int | None, processes: int = 1) -> None:
     """Waiting threads spin, which is ruinous where there are more of them than cores."""
-    if threads and threads > (cores := usable_cores()):
+    threads, cores = threads or 1, usable_cores()
+    if threads * processes > cores:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if threads > (enough := max(1, cores // processes)):
         logging.getLogger(__name__).warning(
             "Running %d threads where %d can run. --threads %d is faster, but changes rounding.",
-            threads,
+            threads * processes,
             cores,
-            cores,
+            enough,
         )
 
 

@@ -103,6 +103,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | Conv1D | FrozenLinear)
 
 
+def linear_in_layers(model: PreTrainedModel) -> list[str]:
+    inside = {module for layer in layers_of(model) for module in layer.modules()}
+    return [name for name, each in model.named_modules() if is_linear(each) and each in inside]
+
+
 def has_matrix(module: nn.Module) -> bool:
     return is_linear(module) or isinstance(module, nn.Embedding)
 
@@ -134,10 +139,8 @@ def open_frozen(
             file.bypass_cache()
     matrices: dict[StoredTensor, Matrix] = {}
     if weights == "nf4":
-        in_layers = {each for layer in layers_of(model) for each in layer.modules()}
-        for path, module in model.named_modules():
-            if is_linear(module) and module in in_layers:
-                matrices[stored[f"{path}.weight"]] = Nf4Matrix(stored[f"{path}.weight"], device)
+        for path in linear_in_layers(model):
+            matrices[stored[f"{path}.weight"]] = Nf4Matrix(stored[f"{path}.weight"], device)
 
     def matrix_of(name: str) -> Matrix:
         if (each := stored[name]) not in matrices:

@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from trainer.models.frozen import FrozenLinear, is_linear
-from trainer.models.layers import layers_of
-from trainer.settings.errors import InputError, suggest
+from trainer.models.frozen import FrozenLinear, linear_in_layers
+from trainer.settings.errors import InputError, choices
 from trainer.settings.values import ALL_LINEAR
 
 
@@ -82,9 +81,7 @@ def linear_shape(module: nn.Module) -> tuple[int, int]:
 
 def find_targets(model: PreTrainedModel, target_modules: str) -> list[str]:
     """The full names of the linear layers that --target-modules means."""
-    inside = {module for layer in layers_of(model) for module in layer.modules()}
-    linear = [name for name, each in model.named_modules() if is_linear(each) and each in inside]
-    if not linear:
+    if not (linear := linear_in_layers(model)):
         raise InputError(f"The layers of a {model.config.model_type} model hold nothing to adapt.")
     if target_modules == ALL_LINEAR:
         return linear
@@ -94,7 +91,7 @@ def find_targets(model: PreTrainedModel, target_modules: str) -> list[str]:
             known = sorted({name.rpartition(".")[2] for name in linear})
             raise InputError(
                 f"--target-modules: the layers of this model hold no linear layer {each!r}.",
-                f"{suggest(each, known)}Choose from: {', '.join(known)}.",
+                choices(each, known),
             )
     return [name for name in linear if is_meant(name, wanted)]
 

@@ -43,18 +43,18 @@ def attend_by_row(
 def _each_row(
     module: nn.Module, inputs: tuple[Tensor, ...], rows: Rows, options: dict[str, Any]
 ) -> Tensor:
-    first, *others = zip(*(each.split(rows.lengths, dim=2) for each in inputs), strict=True)
-    outputs = [_attend(module, first, None, options)]
-    beginning = [each[:, :, : rows.shared] for each in first]
-    for own in others:
-        row = tuple(map(_joined, beginning, own)) if rows.shared else own
-        outputs.append(_attend(module, row, None, options)[:, rows.shared :])
-    return torch.cat(outputs, dim=1) if others else outputs[0]
+    parts = zip(*(_whole_rows(each, rows) for each in inputs), strict=True)
+    first, *others = (_attend(module, row, None, options) for row in parts)
+    return torch.cat([first, *(each[:, rows.shared :] for each in others)], 1) if others else first
 
 
-def _joined(before: Tensor, after: Tensor) -> Tensor:
-    """In the layout of the projections, which the kernels then give their result and gradients."""
-    return torch.cat([before.transpose(1, 2), after.transpose(1, 2)], dim=1).transpose(1, 2)
+def _whole_rows(heads: Tensor, rows: Rows) -> list[Tensor]:
+    """Cut in the layout of the projections, so that their gradients need no further copy."""
+    first, *others = heads.transpose(1, 2).split(rows.lengths, dim=1)
+    if rows.shared and others:
+        others = [torch.cat([first[:, : rows.shared], each], dim=1) for each in others]
+        first = first.clone()  # or it would keep all the rest in memory
+    return [each.transpose(1, 2) for each in (first, *others)]
 
 
 def _attend(

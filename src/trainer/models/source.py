@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainer.host.files import sha256_json
 from trainer.host.hashes import Notes
 from trainer.models import hub
-from trainer.runs.checkpoints import ADAPTER_WEIGHTS, MARKER
+from trainer.runs.checkpoints import ADAPTER_WEIGHTS, MARKER, WEIGHTS
 from trainer.runs.display import Display
 from trainer.runs.folder import (
     ADAPTER_CONFIG,
@@ -26,7 +26,7 @@ from trainer.settings.errors import InputError
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_INDEX = f"{WEIGHTS}.index.json"
 GENERATION_CONFIG = "generation_config.json"
 _USUAL_CONTEXT = 2048
 
@@ -119,8 +119,8 @@ class ModelSource:
         return config
 
     def weight_files(self) -> list[Path]:
-        names = [ADAPTER_WEIGHTS if self.is_adapter else _WEIGHTS]
-        if (self.path / _INDEX).is_file() and not (self.path / _WEIGHTS).is_file():
+        names = [ADAPTER_WEIGHTS if self.is_adapter else WEIGHTS]
+        if (self.path / _INDEX).is_file() and not (self.path / WEIGHTS).is_file():
             with hub.loading(f"the model {self.name}"):
                 names = sorted(
                     set(json.loads((self.path / _INDEX).read_bytes())["weight_map"].values())

@@ -153,8 +153,7 @@ class Attempt:
                 raise _differs(f"{name} is {value} here, and {briefing.recipe[name]} on node 0")
         if briefing.settled.portable != is_pinned():
             raise _differs(f"portable is {briefing.settled.portable} on node 0, and not here")
-        if devices.choose_device(briefing.context.device) == "cuda":
-            devices.take_gpu(self.team.local_rank)
+        devices.take_device(briefing.context.device, self.team.local_rank)
         # A node may keep its copy of the inputs elsewhere.
         inputs = {
             name: getattr(own.settings, name)

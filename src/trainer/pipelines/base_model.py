@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trainer.data.records.tokenizers import sequence_length
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine.task import Context
 from trainer.export.folder import ModelFolder
 from trainer.models.footprint import Footprint, config_footprint
-from trainer.models.source import ModelSource, find_model
+from trainer.models.source import ModelSource, context_length, find_model
 from trainer.runs.checkpoints import WEIGHTS
 from trainer.settings.custom import FactorySettings
 from trainer.settings.errors import InputError
@@ -15,6 +16,13 @@ from trainer.settings.layers import Resolved
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+
+def seq_len_for(source: ModelSource, resolved: Resolved[Any]) -> int:
+    """A default or a preset's gives way to the model's context, and the user's own does not."""
+    length = resolved.settings.seq_len
+    asked = None if resolved.sources["seq_len"] in ("default", "preset") else length
+    return sequence_length(source, asked, length or context_length(source.config))
 
 
 def find_base(settings: Any, context: Context) -> ModelSource:

@@ -11,7 +11,6 @@ from trainer.data.growing_stream import Stream
 from trainer.data.growing_text import GrowingText
 from trainer.data.order import derive_seed
 from trainer.data.prepare import Preparation
-from trainer.data.records.tokenizers import sequence_length
 from trainer.data.segments import Cuts, Segments
 from trainer.data.token_sources import TokenSources, is_text, token_folder
 from trainer.data.tokenizer import Tokenizer
@@ -22,7 +21,7 @@ from trainer.engine import schedules
 from trainer.engine.task import Context, Position, Task
 from trainer.export.folder import ModelFolder
 from trainer.host.units import counted
-from trainer.models.source import ModelSource, context_length
+from trainer.models.source import ModelSource
 from trainer.pipelines import base_model
 from trainer.runs.manifest import Manifest
 from trainer.settings.continual import ContinualSettings
@@ -50,10 +49,7 @@ class ContinualTask(Task):
         self.tokenizer, tokens = self._find_tokenizer(saved, context)
         self.source = source = base_model.with_factory(saved, settings, tokens)
         self.vocab_size = source.config.get_text_config().vocab_size
-        asked = (
-            settings.seq_len if resolved.sources["seq_len"] not in ("default", "preset") else None
-        )
-        seq_len = sequence_length(source, asked, settings.seq_len or context_length(source.config))
+        seq_len = base_model.seq_len_for(source, resolved)
         self.longest_row = seq_len
         revision = settings.revision if context.parent else source.revision
         self.settings = settings = dataclasses.replace(settings, seq_len=seq_len, revision=revision)

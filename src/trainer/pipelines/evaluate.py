@@ -12,7 +12,6 @@ import numpy as np
 from trainer.data.batch import IGNORED, Batch
 from trainer.data.corpus import Corpus
 from trainer.data.growing_stream import Stream
-from trainer.data.pickled_tokens import converted, is_pickle
 from trainer.data.prepare import Preparation
 from trainer.data.records import reader as records
 from trainer.data.records.examples import read_examples
@@ -20,9 +19,9 @@ from trainer.data.records.selection import usable
 from trainer.data.records.tokenizers import USUAL_SEQ_LEN, sequence_length, with_instruct_format
 from trainer.data.streams import require_same_tokenizer
 from trainer.data.stretches import Stretch
-from trainer.data.token_sources import TokenSources
+from trainer.data.token_sources import TokenSources, is_text
 from trainer.data.tokenizer import Tokenizer
-from trainer.data.tokens import Split, Tokens, dtype_for, is_prepared, open_prepared, open_split
+from trainer.data.tokens import Split, Tokens, is_prepared, open_prepared
 from trainer.data.windows import Windows
 from trainer.host.volumes import cache_folder
 from trainer.models.source import context_length
@@ -55,27 +54,25 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
         settings = _with_settings_of_run(resolved, saved)
         if settings.data is None:
             raise InputError(f"{name} does not say what it was trained on.", "Pass --data.")
-        data = settings.data
+        data, run = settings.data, saved.run.settings if saved.run else {}
+        # The run left its validation file out of a folder that held it.
+        val_data = run["val_data"] if run and _is_same(data, run["data"]) else None
         if (
             saved.run
             and saved.run.pipeline == "continual"
             and _is_own(resolved.settings.data, saved)
         ):
             scored = _of_continual(saved.run, settings, saved, cache, display)
-        elif is_pickle(Path(data)):
-            tokens_read = converted(Path(data), saved.vocab_size, cache, display).whole()
-            scored = _of_stream("all", tokens_read, saved.tokenizer, settings, saved)
         elif is_prepared(Path(data)):
             scored = _of_prepared(data, settings, saved)
-        elif data.endswith(".bin"):
-            tokens_file = open_split(Path(data), dtype_for(saved.vocab_size), saved.vocab_size)
-            scored = _of_stream("all", tokens_file.tokens, saved.tokenizer, settings, saved)
+        elif not is_text(data):
+            scored = _of_token_files(data, settings, saved, cache, display)
         elif _is_records(data, saved):
             scored = _of_records(
-                records.RecordReader(data, settings, display), settings, saved, cache
+                records.RecordReader(data, settings, display, val_data), settings, saved, cache
             )
         else:
-            corpus = Corpus.find([data], settings)
+            corpus = Corpus.find([data], settings, val_data)
             prepared = Preparation(corpus, saved.require_tokenizer(), 0.0, display).cached(cache)
             scored = _of_text(prepared.train.tokens, settings, saved)
         import torch
@@ -119,17 +116,18 @@ def _with_settings_of_run(resolved: Resolved[EvalSettings], saved: SavedModel) -
     ):
         recorded = recorded | {"data": recorded["val_data"], "max_examples": 0}
         resolved = resolved.changed("run", split="auto")
-    if (
-        Path(resolved.settings.data or recorded["data"]).resolve()
-        == Path(recorded["data"]).resolve()
-    ):
+    if _is_same(resolved.settings.data or recorded["data"], recorded["data"]):
         names += ["data", *RecordSettings.declarations()]
     return resolved.taking(recorded, names).settings
 
 
 def _is_own(data: str | None, saved: SavedModel) -> bool:
     own = [saved.run.settings[name] for name in ("data", "val_data")] if saved.run else []
-    return not data or any(name and Path(name).resolve() == Path(data).resolve() for name in own)
+    return not data or any(name and _is_same(name, data) for name in own)
+
+
+def _is_same(path: str, other: str) -> bool:
+    return Path(path).resolve() == Path(other).resolve()
 
 
 def _is_records(data: str, saved: SavedModel) -> bool:
@@ -144,8 +142,26 @@ def _of_continual(
     names = (run.settings["data"], run.settings["val_data"])
     stream = Stream.recorded(sources, names, run.settings["seq_len"], run.inputs["stream"])
     train = sum((part.tokens for part in stream.parts), Stretch())
-    split = settings.split if settings.split != "auto" else "val" if stream.val else "all"
-    chosen = {"train": train, "val": stream.val, "all": train + stream.val}[split]
+    return _of_stretches(train, stream.val, settings, saved)
+
+
+def _of_token_files(
+    data: str, settings: EvalSettings, saved: SavedModel, cache: Path, display: Display
+) -> _Scored:
+    sources = TokenSources(settings, saved.tokenizer, saved.vocab_size, cache, display)
+    found = sources.open(data, [])
+    val = found.val or Stretch()
+    sources.checker.sha256(found.tokens + val)  # refuses ids that the model lacks
+    if Path(data).is_file():
+        settings = dataclasses.replace(settings, split="all")
+    return _of_stretches(found.tokens, val, settings, saved)
+
+
+def _of_stretches(
+    train: Stretch, val: Stretch, settings: EvalSettings, saved: SavedModel
+) -> _Scored:
+    split = settings.split if settings.split != "auto" else "val" if val else "all"
+    chosen = {"train": train, "val": val, "all": train + val}[split]
     return _of_stream(split, chosen, saved.tokenizer, settings, saved)
 
 

@@ -21,6 +21,7 @@ from trainer.runs.display import Display
 from trainer.runs.folder import ADAPTER_CONFIG, MANIFEST, export_name, run_that_owns
 from trainer.settings.errors import InputError
 from trainer.settings.tools import ExportSettings
+from trainer.settings.training import ADAPTER_TYPES
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Export:
             raise InputError(
                 f"{saved.name} is a PEFT folder already.", "Add --merge for a whole model."
             )
-        if self.is_adapter and self.quantize not in ("f16", "f32"):
+        if self.is_adapter and self.quantize not in ADAPTER_TYPES:
             raise InputError(
                 f"An adapter is f16 or f32, not {self.quantize}.",
                 "Add --merge to quantise it together with its base.",

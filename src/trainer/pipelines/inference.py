@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.data.tokenizer import Tokenizer
-from trainer.data.vocabulary import fixed_tokenizer
+from trainer.data.vocabulary import fixed_tokenizer, is_learnt, learnt_anew
 from trainer.host.limits import usable_cores
 from trainer.models.source import find_base, find_model, require_own_base
 from trainer.pipelines.base_model import with_factory
@@ -44,6 +44,8 @@ class SavedModel:
         own = own or (Tokenizer.of_model(self.source) if self.adapter else None)
         if own or not self._settings.tokenizer:
             return own
+        if is_learnt(self._settings.tokenizer):
+            raise learnt_anew(self.name)
         named = fixed_tokenizer(self._settings.tokenizer)
         if named.size > self.vocab_size:
             raise InputError(
@@ -72,10 +74,10 @@ class SavedModel:
         import torch
 
         from trainer.engine.opening import open_model
-        from trainer.host.devices import choose_device
+        from trainer.host.devices import take_device
 
         if self.adapter:
             require_own_base(self.adapter, self.source, cache, display)
         torch.set_num_threads(settings.threads or usable_cores())
-        device = choose_device(settings.device)
+        device = take_device(settings.device)
         return open_model(self.source, self.adapter, settings, device, longest_row)

@@ -9,6 +9,7 @@ from typing import Any
 from trainer.data.batch import Passes
 from trainer.engine.task import Context, Task
 from trainer.host import volumes
+from trainer.host.libraries import share_cores_if_short
 from trainer.host.portable import pin_this_process
 from trainer.host.signals import StopRequest
 from trainer.host.team import Team
@@ -62,7 +63,11 @@ def _set_out(resolved: Resolved[TrainSettings]) -> tuple[Resolved[TrainSettings]
         log.warning("--quantize does nothing without --export gguf.")
     before = _settings_before(settings)
     resolved, is_in_time = pin_cpu(resolved, before)
-    return resolved, Team(count_processes(resolved, before), settings.nodes), is_in_time
+    processes = count_processes(resolved, before)
+    if processes > 1 or settings.nodes > 1:  # their workers inherit what this sets
+        kept = before.get("threads") if before.get("processes") == processes else None
+        share_cores_if_short(settings.threads or kept, processes)
+    return resolved, Team(processes, settings.nodes), is_in_time
 
 
 def pin_cpu(

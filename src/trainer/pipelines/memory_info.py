@@ -5,7 +5,6 @@ from typing import Any
 
 import psutil
 
-from trainer.data.records.tokenizers import sequence_length
 from trainer.host import limits, paging, volumes
 from trainer.models.footprint import RowSizes
 from trainer.models.source import find_model
@@ -41,14 +40,13 @@ def _needs(resolved: Resolved[LoraSettings]) -> dict[str, Any]:
     from trainer.engine.arithmetic import choose_device
     from trainer.engine.plan import Planner
     from trainer.host.devices import choose_dtype
+    from trainer.pipelines.base_model import seq_len_for
 
     settings = resolved.settings
     source = find_model(
         settings.model, settings.revision, trust_remote_code=settings.trust_remote_code
     )
-    length = sequence_length(
-        source, settings.seq_len if resolved.is_given("seq_len") else None, settings.seq_len
-    )
+    length = seq_len_for(source, resolved)
     footprint, device = Adaptation(source, settings, length).footprint, choose_device(resolved, {})
     dtype = choose_dtype(settings.dtype, device, footprint.width)
     planner = Planner(resolved, footprint, RowSizes(length, length), device, dtype)

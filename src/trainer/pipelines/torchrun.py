@@ -134,13 +134,9 @@ def _options(settings: TrainSettings, processes: int) -> list[str]:
 
 
 def _variables(settings: TrainSettings, processes: int, folder: Path) -> dict[str, str]:
-    cores = usable_cores()
-    threads = settings.threads or max(1, cores // processes)
-    # Waiting threads spin, which is ruinous where there are more of them than cores.
-    crowded = {"OMP_WAIT_POLICY": "PASSIVE"} if threads * processes > cores else {}
+    threads = settings.threads or max(1, usable_cores() // processes)
     quiet = {"TORCH_CPP_LOG_LEVEL": "FATAL"}
     variables = {
-        **crowded,
         **quiet,
         **os.environ,
         **dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(threads)),

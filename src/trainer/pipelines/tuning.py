@@ -11,7 +11,7 @@ from trainer.data.records.chat import ChatFormat
 from trainer.data.records.examples import read_examples
 from trainer.data.records.reader import RecordReader
 from trainer.data.records.selection import usable
-from trainer.data.records.tokenizers import for_records, own_tokenizer, sequence_length
+from trainer.data.records.tokenizers import for_records, own_tokenizer
 from trainer.data.tokenizer import Tokenizer
 from trainer.engine.task import Context, Task
 from trainer.export.folder import ModelFolder
@@ -47,8 +47,7 @@ class TuningTask(Task):
         added = tokenizer.size - own.size
         self.source = source = base_model.with_factory(saved, settings, tokenizer.size, added)
         self.tokenizer = self.with_format(tokenizer)
-        asked = None if resolved.sources["seq_len"] in ("default", "preset") else settings.seq_len
-        seq_len = self.longest_row = sequence_length(source, asked, settings.seq_len)
+        seq_len = self.longest_row = base_model.seq_len_for(source, resolved)
 
         train, *val = [
             usable(read_examples(reader, self.tokenizer, seq_len, context.cache), reader.name)
@@ -120,7 +119,7 @@ class TuningTask(Task):
         """Of the token that ends an answer."""
         if not self.tokenizer.chat_templates:
             return self.tokenizer.end_id
-        return self.tokenizer.backend.token_to_id(ChatFormat(self.tokenizer).end_token)
+        return ChatFormat(self.tokenizer).end_id
 
     def build_model(self) -> "PreTrainedModel":
         from trainer.models.adapt import adapt

@@ -1,7 +1,6 @@
 """The JSON-lines logs of a run: metrics.jsonl and events.jsonl."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -60,11 +59,7 @@ class Journal:
         """Drop the other lines, and the torn ones."""
         if not self.path.exists():
             return
-        partial = files.partial_path(self.path)
-        with partial.open("wb") as kept:
+        with files.writing_file(self.path) as partial, partial.open("wb") as kept:
             for line, record in self._lines():
                 if is_wanted(record):
                     kept.write(line + b"\n")
-            kept.flush()
-            os.fsync(kept.fileno())
-        partial.replace(self.path)

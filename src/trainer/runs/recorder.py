@@ -176,28 +176,26 @@ class Recorder:
         self._write_manifest()  # last, since nothing is written to a run that has finished
 
     def stopped(self, reason: str) -> None:
-        self.manifest.status = "stopped"
-        self._write_manifest()
-        self._folder.record_event("stop", self.manifest.step, reason)
-        self.reporter.renew()
+        self._end(reason, is_failure=False)
 
     def cut_short(self, reason: str, *, is_failure: bool) -> None:
         """From another thread, as this process is about to exit."""
         if self.manifest.status == "running":
-            self.manifest.status = "failed" if is_failure else "stopped"
             with suppress(OSError):
-                self._write_manifest()
-                self.note("failure" if is_failure else "stop", self.manifest.step, reason)
-                self.reporter.renew()
+                self._end(reason, is_failure=is_failure)
 
     def failed(self, reason: str) -> None:
         self.manifest.status, self.manifest.result = "failed", None
         # The cause may be a full disk, and must not be hidden by a second failure here.
         with suppress(OSError):
             files.remove_folder(self._folder.model)
-            self._write_manifest()
-            self._folder.record_event("failure", self.manifest.step, reason)
-            self.reporter.renew()
+            self._end(reason, is_failure=True)
+
+    def _end(self, reason: str, *, is_failure: bool) -> None:
+        self.manifest.status = "failed" if is_failure else "stopped"
+        self._write_manifest()
+        self.note("failure" if is_failure else "stop", self.manifest.step, reason)
+        self.reporter.renew()
 
     def _starting_progress(self, steps: int) -> Progress:
         start = self._start

@@ -12,6 +12,7 @@ import jinja2
 from trainer.host.units import format_bytes, format_duration, format_rate
 from trainer.runs.charts import chart
 from trainer.runs.command_line import command_line
+from trainer.runs.comparison import environment_of
 from trainer.runs.folder import RunFolder
 from trainer.runs.history import History
 from trainer.runs.journal import timestamp
@@ -53,7 +54,7 @@ def render(
     settings: dict[str, dict[str, str]] = {}
     for name, each in declared.items():
         settings.setdefault(each.group, {})[name] = _text(run.settings[name])
-    machine = {**run.environment, **run.environment["packages"], "packages": None}
+    machine = environment_of(run)
     inputs = {name: each for name, each in run.inputs.items() if name != "stream"}
     inputs["weights"] = (run.result or {}).get("weights_sha256")
     return _template().render(

@@ -1,7 +1,7 @@
 """The ways a command ends other than in success, each with its exit status."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -69,6 +69,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known name, or nothing when none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {nearest[0]}? " if nearest else ""
+
+
+def choices(name: str, known: Collection[str]) -> str:
+    return f"{suggest(name, known)}Choose from: {', '.join(known)}."
 
 
 def first_line(error: BaseException) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from trainer.settings.errors import InputError, suggest
+from trainer.settings.errors import InputError, choices
 
 MAX_FILE_BYTES = 1 << 20
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -95,7 +95,7 @@ def pick(entry: Entry, available: dict[str, Path], what: str) -> Path:
     if entry.text not in available:
         raise InputError(
             f"{entry.where}: there is no {what} named {entry.text!r}.",
-            f"{suggest(entry.text, available)}Choose from: {', '.join(available)}.",
+            choices(entry.text, available),
         )
     return available[entry.text]
 

@@ -8,7 +8,7 @@ from trainer.settings import values as v
 from trainer.settings.declare import Kind, Settings, setting
 from trainer.settings.errors import InputError
 from trainer.settings.records import TemplateSettings, TuneSettings
-from trainer.settings.training import volume
+from trainer.settings.training import ADAPTER_TYPES, volume
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class LoraSettings(AdapterSettings, WeightsSettings, TemplateSettings, TuneSetti
         super().check()
         if self.optimizer == "muon":
             raise InputError("Muon is for whole matrices.", "Pass --optimizer adamw or sgd.")
-        if self.export != "none" and self.quantize not in ("f16", "f32"):
+        if self.export != "none" and self.quantize not in ADAPTER_TYPES:
             raise InputError(
                 f"--quantize: an adapter is f16 or f32, not {self.quantize}.",
                 "After training: trainer export RUN --merge --quantize " + self.quantize,

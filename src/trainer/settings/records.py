@@ -2,19 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from trainer.settings import values as v
+from trainer.settings.common import config_file, json_switch, remote_code_switch
 from trainer.settings.custom import CustomSettings
 from trainer.settings.declare import Derived, Kind, Settings, setting
 from trainer.settings.text import ReadSettings
 from trainer.settings.training import TrainSettings, volume
 
 SFT_MODEL = "Qwen/Qwen3-0.6B"
-
-
-def remote_code_switch() -> Any:
-    return setting(False, v.SWITCH, Kind.FREE, "Run Python code that comes with the model.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,5 +139,5 @@ class InspectSettings(RecordSettings, TemplateSettings, BaseModelSettings):
         None, v.integer(), Kind.FREE, "Tokens in a sequence; by default 512, or the model's limit."
     )
     examples: int = setting(3, v.integer(0), Kind.FREE, "How many examples to show.")
-    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
-    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+    config: str | None = config_file()
+    json: bool = json_switch()

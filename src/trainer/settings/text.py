@@ -7,6 +7,10 @@ from trainer.settings.declare import Kind, Settings, setting
 
 DEFAULT_TOKENIZER = "bpe:16384"
 
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+RECORD_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings(Settings):

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from trainer.settings import values as v
+from trainer.settings.common import config_file, json_switch, remote_code_switch
 from trainer.settings.custom import FACTORY, FactorySettings
 from trainer.settings.declare import Kind, Settings, setting
 from trainer.settings.errors import InputError
 from trainer.settings.lora import WeightsSettings
-from trainer.settings.records import HubSettings, RecordSettings, remote_code_switch
+from trainer.settings.records import HubSettings, RecordSettings
 from trainer.settings.text import TextSettings
 from trainer.settings.training import QUANTIZE, MemorySettings, volume
 
@@ -18,15 +19,15 @@ from trainer.settings.training import QUANTIZE, MemorySettings, volume
 class PrepareSettings(TextSettings):
     out: str = setting(volume("/output", "data"), v.PATH, Kind.FREE, "Where the token files go.")
     overwrite: bool = setting(False, v.SWITCH, Kind.FREE, "Replace other token files in --out.")
-    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
-    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+    json: bool = json_switch()
+    config: str | None = config_file()
 
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorSettings(Settings):
     data: str = setting(volume("/data", "data"), v.PATH, Kind.FREE, "Where the data is.")
     out: str = setting(volume("/output", "runs"), v.PATH, Kind.FREE, "Where runs will go.")
-    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+    json: bool = json_switch()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +64,8 @@ class ExportSettings(SavedModelSettings):
     merge: bool = setting(False, v.SWITCH, Kind.FREE, "Fold an adapter into its base model.")
     modelfile: bool = setting(False, v.SWITCH, Kind.FREE, "Write an Ollama Modelfile beside it.")
     overwrite: bool = setting(False, v.SWITCH, Kind.FREE, "Replace an earlier export that differs.")
-    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
-    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+    config: str | None = config_file()
+    json: bool = json_switch()
 
     def check(self) -> None:
         if self.format == "hf" and (self.modelfile or self.quantize in ("q8_0", "q4_0")):
@@ -117,7 +118,7 @@ class ReproduceSettings(MemorySettings, MovedInputs):
     log_format: str = setting(
         "auto", v.choice("auto", "plain", "json"), Kind.FREE, "Of the replay, on standard error."
     )
-    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+    json: bool = json_switch()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,8 +134,8 @@ class InferenceSettings(FactorySettings, WeightsSettings, MemorySettings, SavedM
         Kind.FREE,
         "CPU threads; by default the cores that the container may use.",
     )
-    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
-    json: bool = setting(False, v.SWITCH, Kind.FREE, "Print one JSON object.")
+    config: str | None = config_file()
+    json: bool = json_switch()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.settings import values as v
+from trainer.settings.common import config_file
 from trainer.settings.declare import Derived, Kind, Settings, flag, setting
 from trainer.settings.errors import InputError
 from trainer.settings.files import hardware_profiles
 from trainer.settings.processes import ProcessSettings
 
 WEIGHT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
+ADAPTER_TYPES = ("f16", "f32")
 QUANTIZE = v.choice(*WEIGHT_TYPES)
 
 
@@ -50,7 +52,7 @@ class RunSettings(Settings):
     preset: str | None = setting(
         None, v.text("NAME"), Kind.FREE, "A named set of settings; see `trainer presets`."
     )
-    config: str | None = setting(None, v.PATH, Kind.FREE, "A YAML file of settings.")
+    config: str | None = config_file()
     seed: int = setting(1337, v.integer(0), Kind.RECIPE, "Seeds weights, data order and dropout.")
     max_time: float | None = setting(
         None, v.DURATION, Kind.FREE, "Save and exit 75 this long after launch, such as 7h30m."

@@ -18,7 +18,7 @@ from trainer.settings.errors import BadRecordError, InputError, first_line
 # Some templates insert today's date, which would make each day's run another one.
 _FIXED_DATE = date(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_PROBE = "Xq7probe"
+PROBE = "Xq7probe"
 _QUESTION: Message = {"role": "user", "content": "Hello"}
 _OTHER_TEMPLATE = "Choose a model whose template can, or give one with --chat-template."
 
@@ -54,11 +54,16 @@ class ChatFormat:
             return end
         raise InputError("Neither the chat template nor the tokenizer has an end token.")
 
+    @property
+    def end_id(self) -> int | None:
+        end: int | None = self._tokenizer.backend.token_to_id(self.end_token)
+        return end
+
     @cached_property
     def shows_system(self) -> bool:
         try:
-            turns = [{"role": "system", "content": _PROBE}, _QUESTION]
-            return _PROBE in self.render(turns, [], for_answer=True)
+            turns = [{"role": "system", "content": PROBE}, _QUESTION]
+            return PROBE in self.render(turns, [], for_answer=True)
         except BadRecordError:
             return False
 
@@ -115,14 +120,14 @@ class ChatFormat:
         call = {
             "id": "call12345",
             "type": "function",
-            "function": {"name": _PROBE, "arguments": {}},
+            "function": {"name": PROBE, "arguments": {}},
         }
         turns: list[Message] = [
             _QUESTION,
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         try:
-            return _PROBE in self.render(turns, [], for_answer=False)
+            return PROBE in self.render(turns, [], for_answer=False)
         except BadRecordError:
             return False
 
@@ -137,8 +142,8 @@ class ChatFormat:
     @cached_property
     def _own_end_token(self) -> str | None:
         try:
-            turns = [_QUESTION, {"role": "assistant", "content": _PROBE}]
-            _, found, ending = self.render(turns, [], for_answer=False).partition(_PROBE)
+            turns = [_QUESTION, {"role": "assistant", "content": PROBE}]
+            _, found, ending = self.render(turns, [], for_answer=False).partition(PROBE)
         except BadRecordError as error:
             raise InputError(f"Even for a plain question and answer, {error}") from None
         if not found:
@@ -147,3 +152,12 @@ class ChatFormat:
             token for token in self._tokenizer.added_tokens if token in ending and token.strip()
         ]
         return min(ends, key=lambda token: (ending.index(token), -len(token)), default=None)
+
+
+def usable_chat(tokenizer: Tokenizer) -> ChatFormat | None:
+    """None for a template that refuses a plain question, which an export still passes on."""
+    chat = ChatFormat(tokenizer)
+    try:
+        return chat if chat.plain_prompt and chat.end_token else None
+    except InputError:
+        return None

@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from trainer.data.fields import Fields
 from trainer.data.records.shapes import Record, Shape, find_shape, header_hints
-from trainer.data.rows import RECORD_SUFFIXES, read_rows
+from trainer.data.rows import read_rows
 from trainer.data.sources import Source, find_sources, total_size
 from trainer.runs.display import Display
 from trainer.settings.errors import BadRecordError, InputError
 from trainer.settings.records import RecordSettings
+from trainer.settings.text import RECORD_SUFFIXES
 
 DEMO = "builtin:lighthouse"  # model-written questions and answers
 _MOST_PROBLEMS_SHOWN = 3
