@@ -198,3 +198,13 @@ def stand_in_driver(folder, version, status=100):
     build = [program("gcc"), "-shared", "-fPIC", "-x", "c", "-", "-o", folder / "libcuda.so.1"]
     subprocess.run(build, input=source, text=True, check=True)
     return folder / "libcuda.so.1"
+
+
+class RunsCode:
+    """Unpickling it makes a folder."""
+
+    def __init__(self, sign):
+        self.sign = sign
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.sign),)

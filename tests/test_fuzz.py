@@ -20,7 +20,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import contents, manifest, questions, turns, write_jsonl
+from helpers import RunsCode, contents, manifest, questions, turns, write_jsonl
 
 from trainer.data.records.examples import read_examples
 from trainer.data.records.reader import RecordReader
@@ -299,14 +299,6 @@ def test_a_finished_run_whose_checkpoints_were_moved_away_does_nothing(gpt, out,
     gpt()
     (out / "checkpoints").symlink_to((out / "checkpoints").rename(tmp_path / "elsewhere"))
     assert "finished already" in gpt().err
-
-
-class RunsCode:
-    def __init__(self, sign):
-        self.sign = sign
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.sign),)
 
 
 def test_nothing_in_a_model_or_run_folder_runs_code(tune, trainer, chat_model, out, tmp_path):

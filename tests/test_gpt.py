@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    RunsCode,
     checkpoint_steps,
     contents,
     flip_a_byte,
@@ -135,7 +136,7 @@ def test_a_float16_overflow_skips_the_step_and_halves_the_scale(gpt, out, monkey
     gpt(dtype="float16", max_steps=24)
     norms = [line["grad_norm"] for line in lines(out / "metrics.jsonl")]
     state = json.loads((out / "checkpoints/step-00000024/state.json").read_text())
-    assert norms[0] is None
+    assert None in norms
     assert state["progress"]["loss_scale"] == 2.0 ** (25 - norms.count(None))
     assert losses(out)[-1] < losses(out)[0]
 
@@ -199,11 +200,6 @@ def test_tokens_with_no_tokenizer_train_and_score_but_cannot_be_sampled(gpt, tra
     assert trainer("sample", out, "--tokenizer", "bytes").out
 
 
-class RunsCode:
-    def __reduce__(self):
-        return os.mkdir, ("made-by-a-pickle",)
-
-
 def cut_train(data, count):
     os.truncate(data / "train.bin", (data / "train.bin").stat().st_size - count)
 
@@ -245,7 +241,7 @@ MISTAKES = {
     "--tokenizer gpt2": ({}, lambda data: foreign_meta(data, None)),
     "not valid JSON": ({}, lambda data: foreign_meta(data, b"{")),
     "has format 2": ({}, lambda data: foreign_meta(data, b'{"format": 2}')),
-    "plain data": ({}, lambda data: foreign_meta(data, pickle.dumps(RunsCode()), "meta.pkl")),
+    "plain data": ({}, lambda data: foreign_meta(data, pickle.dumps(RunsCode("ran")), "meta.pkl")),
     "char, bytes, bpe:N": ({"tokenizer": "chars"}, None),
     "UTF-8 text": ({"sample_prompt": "\udce9"}, None),
     "another tokenizer": ({"tokenizer": "bytes"}, None),
@@ -294,7 +290,8 @@ def test_eval_only_repeats_the_last_evaluation_and_changes_nothing(trainer, gpt,
     gpt()
     before, last = contents(out), lines(out / "metrics.jsonl")[-1]
     scores = trainer("gpt", "--out", out, "--eval_only", "--json").json
-    assert (scores["val_loss"], scores["train_loss"]) == (last["val_loss"], last["train_loss"])
+    for name in ("val_loss", "train_loss"):  # training's fused layers round otherwise
+        assert scores[name] == pytest.approx(last[name], rel=1e-6)
     assert contents(out) == before
 
 

@@ -84,6 +84,11 @@ def test_eval_leaves_out_of_the_training_split_what_the_run_left_out(gpt, traine
     assert abs(scored["tokens"] - (folder / "a.txt").stat().st_size) <= 1
 
 
+def test_a_tokenizer_that_is_not_used_is_pointed_out(gpt, trainer, out):
+    gpt()
+    assert "--tokenizer is not used" in trainer("eval", out, "--tokenizer", "bytes").err
+
+
 @pytest.mark.parametrize("spec", ["char", "bpe:4096"])
 def test_a_lost_tokenizer_cannot_be_learnt_again(spec, gpt, trainer, out):
     gpt()

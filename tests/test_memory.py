@@ -100,7 +100,7 @@ def test_when_memory_is_about_to_run_out_it_saves_and_the_same_command_continues
     tune(out=out.with_name("straight"), **settings)
     with monkeypatch.context() as patch:
         patch.setattr(memory, "_SECONDS_BETWEEN_CEILINGS", 0)
-        patch.setattr(memory, "_SECONDS_BETWEEN_LOOKS", 0)
+        patch.setattr(memory, "_MOST_PAUSE", 0)
         patch.setattr(limits, "memory_left", lambda: MIB if logged_steps(out) >= 4 else None)
         assert "container has 1 MiB left" in tune(status=1, **settings).err
     assert (manifest(out)["status"], manifest(out)["checkpoint_step"]) == ("failed", 4)

@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT, manifest, outcome
+from helpers import ROOT, RunsCode, manifest, outcome
 from safetensors.torch import load_file, save_model
 
 from trainer.settings.continual import ContinualSettings
@@ -187,17 +187,13 @@ def test_first_weights_are_read_however_they_were_saved(own, net, out, tmp_path,
         torch.testing.assert_close(saved[name], weight.detach())
 
 
-class RunsCode:
-    def __reduce__(self):
-        return print, ("ran",)
-
-
 def test_weights_that_do_not_fit_are_listed(own, net, out, tmp_path):
     def refusal(state, **changes):
         torch.save(state, tmp_path / "weights.pt")
         return own(init_weights=tmp_path / "weights.pt", status=2, **changes).err
 
-    assert "could run code" in refusal({"model": RunsCode()})
+    assert "could run code" in refusal({"model": RunsCode(tmp_path / "ran")})
+    assert not (tmp_path / "ran").exists()
     assert "no state dict" in refusal([1, 2])
     assert "places.weight is [64, 4] there and [64, 8] here" in refusal(net(257, 4).state_dict())
     assert "None of its keys" in refusal({"a": torch.ones(1)}, allow_partial_weights=True)

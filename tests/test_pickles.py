@@ -55,13 +55,13 @@ def test_a_long_list_is_whole_and_each_cut_of_a_short_one_is_torn(protocol):
             read(whole + last[:size])
 
 
-class RunsCode:
+class Aborts:
     def __reduce__(self):
         return os.abort, ()
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])
-@pytest.mark.parametrize("other", [RunsCode(), "a", b"a", 1.0, True, None, {}, {1}, np.int64(1)])
+@pytest.mark.parametrize("other", [Aborts(), "a", b"a", 1.0, True, None, {}, {1}, np.int64(1)])
 def test_anything_else_is_refused_with_its_offset(other, protocol):
     whole = pickle.dumps([1, 2, 3], protocol)
     with pytest.raises(InputError, match="more than lists") as refusal:

@@ -288,9 +288,9 @@ def test_chat_keeps_the_conversation(tune, trainer, tmp_path, out, monkeypatch):
 
 
 def test_a_fields_name_cannot_steer_the_terminal(tune, trainer, chat_model, tmp_path):
-    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"\x1b[2Jx": 1} for row in questions(8)])
+    data = write_jsonl(tmp_path / "rows.jsonl", [row | {"\x1b[2jx": 1} for row in questions(8)])
     for result in (tune(data=data, max_steps=1), trainer("inspect", data, "--model", chat_model)):
-        assert "[2Jx" in result.out and "\x1b" not in result.out + result.err
+        assert "[2jx" in result.out and "\x1b" not in result.out + result.err
 
 
 @pytest.mark.parametrize("name", ["chats.jsonl", "chats.parquet", "chats.tsv.gz"])

@@ -36,16 +36,20 @@ def attend_by_row(
 ) -> tuple[Tensor, None]:
     if rows is None:
         return _attend(module, (query, key, value), attention_mask, options), None
-    return _each_row(module, (query, key, value), rows, options), None
+    # Compiled code must get the same layout from one row as from many, or it is compiled again.
+    copies = torch.compiler.is_compiling()
+    return _each_row(module, (query, key, value), rows, options, copies), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _each_row(
-    module: nn.Module, inputs: tuple[Tensor, ...], rows: Rows, options: dict[str, Any]
+    module: nn.Module, inputs: tuple[Tensor, ...], rows: Rows, options: dict[str, Any], copies: bool
 ) -> Tensor:
     parts = zip(*(_whole_rows(each, rows) for each in inputs), strict=True)
     first, *others = (_attend(module, row, None, options) for row in parts)
-    return torch.cat([first, *(each[:, rows.shared :] for each in others)], 1) if others else first
+    if not (others or copies):
+        return first
+    return torch.cat([first, *(each[:, rows.shared :] for each in others)], 1)
 
 
 def _whole_rows(heads: Tensor, rows: Rows) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """What `trainer sample`, `eval` and `export` share: a model with its tokenizer."""
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from trainer.engine.task import Shortcuts
+
+log = logging.getLogger(__name__)
 
 
 class SavedModel:
@@ -42,6 +45,8 @@ class SavedModel:
     def tokenizer(self) -> Tokenizer | None:
         own = Tokenizer.of_model(self._found)
         own = own or (Tokenizer.of_model(self.source) if self.adapter else None)
+        if own and self._settings.tokenizer:
+            log.warning("%s has a tokenizer of its own, so --tokenizer is not used.", self.name)
         if own or not self._settings.tokenizer:
             return own
         if is_learnt(self._settings.tokenizer):
