@@ -37,7 +37,7 @@ def time_to_loss(contest: Contest, text: str = SHAKESPEARE) -> None:
             "nanoGPT": partial(_classic, data, {}),
             "cpu_quick": partial(_ours, data, {"preset": "cpu_quick"}),
             "at its shape": partial(_ours, data, {"preset": "cpu_quick", **AT_PEERS_SHAPE}),
-            "cpu_2min": partial(_ours, data, {"preset": "cpu_2min"}),
+            "cpu_quality": partial(_ours, data, {"preset": "cpu_quality"}),
         }
     )
     speed_up = {name: found["nanoGPT"]["seconds"] / each["seconds"] for name, each in found.items()}
@@ -45,8 +45,8 @@ def time_to_loss(contest: Contest, text: str = SHAKESPEARE) -> None:
     for name, target in (("cpu_quick", 10), ("at its shape", 4.5)):
         contest.require_loss(f"{name}, loss", found[name]["loss"], usual)
         contest.aim(f"{name}, times as fast", speed_up[name], ">=", target)
-    contest.aim("cpu_2min, share of nanoGPT's time", 1 / speed_up["cpu_2min"], "<=", 1)
-    contest.require_loss("cpu_2min, loss", found["cpu_2min"]["loss"], best)
+    contest.aim("cpu_quality, share of nanoGPT's time", 1 / speed_up["cpu_quality"], "<=", 1)
+    contest.require_loss("cpu_quality, loss", found["cpu_quality"]["loss"], best)
 
 
 def tokens_a_second(contest: Contest) -> None:

@@ -23,7 +23,7 @@ from trainer.settings.layers import Resolved
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_CPU_PRESETS = ("cpu_2min", "cpu_quick", "demo")
+_CPU_PRESETS = ("cpu_quality", "cpu_quick", "demo")
 _SHARE_OF_MATRIX_RATE = 0.6  # that a training step reaches on a CPU
 
 log = logging.getLogger(__name__)
