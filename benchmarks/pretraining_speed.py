@@ -76,19 +76,20 @@ def tokens_a_second(contest: Contest) -> None:
 
 
 def tokens_to_loss(contest: Contest) -> None:
-    """Nothing is timed, so each runs once. Ours has its defaults, but for the rate."""
+    """Nothing is timed, so each runs once. Ours has the optimizer of the CPU presets."""
     data, shape = _books(contest, 4096), PEERS_SHAPE | {"seq_len": 128, "batch_size": 16}
 
-    def best(name: str, run: Any, steps: int, rates: list[float]) -> float:
+    def best(name: str, run: Any, own: dict[str, Any], steps: int, rates: list[float]) -> float:
         losses = []
         for rate in rates:
             recipe = {"max_steps": steps, "warmup_steps": steps // 10, "learning_rate": rate}
-            losses.append(run(data, shape | {"grad_accum": 1} | recipe, 1)["loss"])
+            losses.append(run(data, shape | own | recipe, 1)["loss"])
             show(name, {"tokens": steps * 2048, "rate": rate, "loss": losses[-1]})
         return min(losses)
 
-    to_reach = best("classic", _classic, 1000, [1e-3, 2e-3, 4e-3])
-    reached = best("ours", _ours, 500, [1e-3, 2e-3, 4e-3])
+    to_reach = best("classic", _classic, {}, 1000, [1e-3, 2e-3, 4e-3])
+    own = {"preset": "cpu_quality", "mlp_ratio": AT_PEERS_SHAPE["mlp_ratio"]}
+    reached = best("ours", _ours, own, 500, [2.5e-3, 5e-3, 1e-2])
     contest.require_loss("loss after half the tokens", reached, to_reach)
 
 
