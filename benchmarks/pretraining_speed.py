@@ -87,9 +87,9 @@ def tokens_to_loss(contest: Contest) -> None:
             show(name, {"tokens": steps * 2048, "rate": rate, "loss": losses[-1]})
         return min(losses)
 
-    to_reach = best("classic", _classic, {}, 1000, [1e-3, 2e-3, 4e-3])
+    to_reach = best("classic", _classic, {}, 1000, [2e-3, 4e-3, 8e-3])
     own = {"preset": "cpu_quality", "mlp_ratio": AT_PEERS_SHAPE["mlp_ratio"]}
-    reached = best("ours", _ours, own, 500, [2.5e-3, 5e-3, 1e-2])
+    reached = best("ours", _ours, own, 500, [5e-3, 1e-2, 2e-2])
     contest.require_loss("loss after half the tokens", reached, to_reach)
 
 

@@ -11,18 +11,21 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import mean
 
 from contest import Contest, Figures
-from measure import TRAINER, logged_steps, measure, seconds_in_steps
+from measure import TRAINER, flags, logged_steps, measure, seconds_in_steps
 from random_model import SMALL_MODEL, write_tiny
 
-from trainer.host.devices import best_dtype
+from trainer.host.devices import is_native
 
 PEER = (sys.executable, Path(__file__).with_name("trl_sft.py"))
 ROWS_PER_STEP, STEPS = 16, 2
+# A pass of TRL's. In float32, padding makes two rows slower than one by a fifth.
+PEERS_ROWS = {"float32": [1], "bfloat16": [1, 2, 4]}
 # TRL also trains the newline after each end token, so the losses are not quite of the same tokens.
 LOSS_ALLOWANCE = 1.005
 RECIPE = "--epochs 1 --val-fraction 0 --schedule constant --warmup-steps 0 --log-interval 1"
@@ -30,43 +33,21 @@ RECIPE = "--epochs 1 --val-fraction 0 --schedule constant --warmup-steps 0 --log
 
 def lora(contest: Contest) -> None:
     """Ours is limited to half of the least memory that TRL has needed so far."""
-    rows, peaks = Rows(contest), []
-
-    def peer(batch: int, dtype: str, _: int) -> Figures:
-        figures = rows.peer("lora", batch, dtype)
-        peaks.append(figures["MiB"])
-        return figures
-
-    peers = {name: partial(peer, *settings) for name, settings in _peer_settings().items()}
-    found = contest.in_turn(
-        {
-            **peers,
-            "ours": lambda _: rows.ours("lora", f"--memory-limit={min(peaks) / 2:.0f}MiB"),
-            "ours, with no limit": lambda _: rows.ours("lora"),
-        }
-    )
-    _judge(contest, found, speed=1.4, memory=0.5)
+    for race in _races(contest, "lora"):
+        halved = {"ours": race.ours_in_half, "ours, with no limit": race.ours}
+        _judge(contest, contest.in_turn(race.peers | halved), speed=1.4, memory=0.5)
 
 
 def sft(contest: Contest) -> None:
-    rows = Rows(contest)
-    peers = {
-        name: lambda _, settings=settings: rows.peer("sft", *settings)
-        for name, settings in _peer_settings().items()
-    }
-    found = contest.in_turn(
-        {
-            **peers,
-            "ours": lambda _: rows.ours("sft", "--no-gradient-checkpointing"),
-            "ours, recomputing": lambda _: rows.ours("sft"),
-        }
-    )
-    _judge(contest, found, speed=1.3, memory=0.8)
+    for race in _races(contest, "sft"):
+        keeping = partial(race.ours, more=["--no-gradient-checkpointing"])
+        found = contest.in_turn(race.peers | {"ours": keeping, "ours, recomputing": race.ours})
+        _judge(contest, found, speed=1.3, memory=0.8)
 
 
 def launch(contest: Contest) -> None:
     """Until each prints the loss of its first step."""
-    model, work, chats = contest.work / "tiny", contest.work, Rows(contest).folder
+    model, work, chats = contest.work / "tiny", contest.work, _write_chats(contest).parent
     write_tiny(model)
     trl = [Path(sys.executable).with_name("trl"), "sft", "--model_name_or_path", model]
     trl += ["--dataset_name", chats, "--output_dir", work / "trl", "--assistant_only_loss", "true"]
@@ -110,49 +91,61 @@ def launch(contest: Contest) -> None:
     contest.aim("share of TRL's time", share, "<=", 0.5)
 
 
-class Rows:
-    def __init__(self, contest: Contest) -> None:
-        self.folder, self._out = contest.work / "chats", contest.work / "run"
-        self._path = self.folder / "train.jsonl"
-        self.folder.mkdir(exist_ok=True)
-        lines = contest.file("qa-gsm8k-train.jsonl").read_bytes().splitlines()
-        with self._path.open("w") as file:
-            for row in map(json.loads, lines[: STEPS * ROWS_PER_STEP]):
-                turns = (("user", row["question"]), ("assistant", row["answer"]))
-                messages = [{"role": role, "content": text} for role, text in turns]
-                print(json.dumps({"messages": messages}), file=file)
-        inspected = measure(*TRAINER, "inspect", self._path, "--model", SMALL_MODEL, "--json")
-        self._tokens = json.loads(inspected.output)["tokens"]
+class Race:
+    """The contenders at one pipeline and type. Each takes a seed, which they do not need."""
 
-    def peer(self, pipeline: str, batch: int, dtype: str) -> Figures:
+    def __init__(self, pipeline: str, dtype: str, chats: Path) -> None:
+        self._pipeline, self._dtype, self._chats = pipeline, dtype, chats
+        self._peaks_of_peer: list[float] = []
+        inspected = measure(*TRAINER, "inspect", chats, "--model", SMALL_MODEL, "--json")
+        self._tokens = json.loads(inspected.output)["tokens"]
+        self.peers = {f"TRL, {n} a pass": partial(self._peer, n) for n in PEERS_ROWS[dtype]}
+
+    def ours(self, _: int, more: Sequence[str] = ()) -> Figures:
+        out = self._chats.parent.with_name("run")
+        settings = {"model": SMALL_MODEL, "data": self._chats, "out": out, "dtype": self._dtype}
+        arguments = *flags(settings), *RECIPE.split(), "--device=cpu", "--overwrite", *more
+        ran = measure(*TRAINER, self._pipeline, *arguments)
+        loss = mean(step["loss"] for step in logged_steps(out))
+        return self._figures(seconds_in_steps(out), ran.peak_mib, loss)
+
+    def ours_in_half(self, seed: int) -> Figures:
+        return self.ours(seed, [f"--memory-limit={min(self._peaks_of_peer) / 2:.0f}MiB"])
+
+    def _peer(self, batch: int, _: int) -> Figures:
         settings = {
             "per_device_train_batch_size": batch,
             "gradient_accumulation_steps": ROWS_PER_STEP // batch,
             "gradient_checkpointing": False,
-            "bf16": dtype == "bfloat16",
+            "bf16": self._dtype == "bfloat16",
         }
-        ran = measure(*PEER, pipeline, SMALL_MODEL, self._path, json.dumps(settings))
+        ran = measure(*PEER, self._pipeline, SMALL_MODEL, self._chats, json.dumps(settings))
         result = json.loads(ran.output.splitlines()[-1])
+        self._peaks_of_peer.append(ran.peak_mib)
         return self._figures(result["seconds"], ran.peak_mib, result["loss"])
-
-    def ours(self, pipeline: str, *more: str) -> Figures:
-        places = "--model", SMALL_MODEL, "--data", self._path, "--out", self._out
-        ran = measure(
-            *TRAINER, pipeline, *places, *RECIPE.split(), "--device=cpu", "--overwrite", *more
-        )
-        loss = mean(step["loss"] for step in logged_steps(self._out))
-        return self._figures(seconds_in_steps(self._out), ran.peak_mib, loss)
 
     def _figures(self, seconds: float, peak_mib: float, loss: float) -> Figures:
         return {"tokens/s": self._tokens / seconds, "MiB": peak_mib, "loss": loss}
 
 
-def _peer_settings() -> dict[str, tuple[int, str]]:
-    """Its fastest: in float32, padding makes two rows a pass slower than one by a fifth."""
-    settings = [(1, "float32")]
-    if best_dtype("cpu", 576) == "bfloat16":
-        settings += [(rows, "bfloat16") for rows in (1, 2, 4)]
-    return {f"TRL, {dtype}, {rows} a pass": (rows, dtype) for rows, dtype in settings}
+def _races(contest: Contest, pipeline: str) -> Iterator[Race]:
+    chats = _write_chats(contest)
+    for dtype in PEERS_ROWS:
+        if is_native("cpu", dtype):
+            print(f"in {dtype}", flush=True)
+            yield Race(pipeline, dtype, chats)
+
+
+def _write_chats(contest: Contest) -> Path:
+    path = contest.work / "chats" / "train.jsonl"
+    path.parent.mkdir()
+    lines = contest.file("qa-gsm8k-train.jsonl").read_bytes().splitlines()
+    with path.open("w") as file:
+        for row in map(json.loads, lines[: STEPS * ROWS_PER_STEP]):
+            turns = (("user", row["question"]), ("assistant", row["answer"]))
+            messages = [{"role": role, "content": text} for role, text in turns]
+            print(json.dumps({"messages": messages}), file=file)
+    return path
 
 
 def _judge(contest: Contest, found: dict[str, Figures], *, speed: float, memory: float) -> None:

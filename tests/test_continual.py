@@ -40,10 +40,10 @@ def trained(monkeypatch):
     """The rows that were trained on, each with its targets' last token."""
     rows, summed_loss = [], Scorer.summed_loss
 
-    def spy(self, batch):
+    def spy(self, batch, *more):
         if self._model.training:
             rows.extend(np.column_stack([batch.inputs, batch.targets[:, -1]]).tolist())
-        return summed_loss(self, batch)
+        return summed_loss(self, batch, *more)
 
     monkeypatch.setattr(Scorer, "summed_loss", spy)
     return rows

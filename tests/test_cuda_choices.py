@@ -166,10 +166,10 @@ def small_card(monkeypatch):
     def install(out, most_tokens, from_step=0):
         summed_loss = Scorer.summed_loss
 
-        def limited(self, batch):
+        def limited(self, batch, *more):
             if batch.tokens > most_tokens and logged_steps(out) >= from_step:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
-            return summed_loss(self, batch)
+            return summed_loss(self, batch, *more)
 
         monkeypatch.setattr(Scorer, "summed_loss", limited)
 

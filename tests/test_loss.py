@@ -1,6 +1,7 @@
 """Packed rows and the chunked head, against each model's own forward pass and against TRL."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from tiny_models import tiny_model
 from trainer.data.batch import IGNORED, Batch
 from trainer.engine import head
 from trainer.engine.loss import Scorer
+from trainer.engine.set_up import set_up_embedding
 
 FAMILIES = {
     "llama": ({}, True),
@@ -65,6 +67,32 @@ def test_rows_of_1_3_20_and_60_give_the_models_own_loss_and_gradient(family, spl
     assert total == pytest.approx(expected.item(), rel=1e-5)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_one_process_gets_the_same_gradients_with_none_made_of_the_whole_vocabulary(is_tied, dtype):
+    rows = rows_of(1, 3, 20, 60)
+
+    def gradients(processes, factor):
+        torch.manual_seed(0)
+        model, whole = tiny_model("llama", tie_word_embeddings=is_tied), []
+        for weight in model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            module.weight.register_hook(
+                lambda made: whole.append(made is not None and not made.is_sparse)
+            )
+        set_up_embedding(model, SimpleNamespace(device="cpu", compile=False), processes)
+        scorer = Scorer(model, dtype, longest_row=80)
+        for part in (rows[:3], rows[3:]):
+            (scorer.summed_loss(packed(part), factor) / 84).backward()
+        return [weight.grad for weight in model.parameters()], whole
+
+    (usual, made_usually), (ours, made) = gradients(2, None), gradients(1, 1 / 84)
+    assert all(made_usually)
+    assert not any(made)
+    torch.testing.assert_close(ours, usual, atol=1e-6, rtol=1e-5)
 
 
 @given(

@@ -52,6 +52,7 @@ def frozen_footprint(
         # What comes and goes besides: the loss's logits, or the gradients inside one layer.
         activations_of_head=6 * whole.width + max(logits, 3 * widest),
         scratch_bytes=0,
+        head_bytes=0,
         slack=_SLACK,
     )
 

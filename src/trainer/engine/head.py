@@ -40,12 +40,16 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._adjust(self._linear(hidden))
 
-    def summed_loss(self, hidden: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        apply: Callable[..., Tensor] = _ChunkedLoss.apply
-        weight: object = self._linear.weight
-        if isinstance(self._linear, FrozenLinear):
-            apply, weight = _TiledLoss.apply, self._linear.matrix
-        return apply(hidden, weight, targets, self, dtype, torch.is_grad_enabled())
+    def summed_loss(
+        self, hidden: Tensor, targets: Tensor, dtype: torch.dtype, factor: float | None = None
+    ) -> Tensor:
+        """`factor` is what the loss will be multiplied by. Given that, the weight's gradient is
+        added to its `grad` here, which spares a tensor of its size; no hook of autograd sees it."""
+        linear, rest = self._linear, (targets, self, dtype, torch.is_grad_enabled())
+        if isinstance(linear, FrozenLinear):
+            return _TiledLoss.of(hidden, linear.matrix, *rest)
+        has_gradient = linear.weight.is_leaf and linear.weight.grad is not None
+        return _ChunkedLoss.of(hidden, linear.weight, *rest, factor if has_gradient else None)
 
     def logits_and_slope(self, products: Tensor) -> tuple[Tensor, Tensor | float]:
         """The logits take the place of `products`, and the slope is their derivative."""
@@ -79,11 +83,16 @@ class Head:
 class _Loss(torch.autograd.Function):
     """Its forward pass leaves the gradients of its first two inputs in `ctx.gradients`."""
 
+    @classmethod
+    def of(cls, *arguments: object) -> Tensor:
+        apply: Callable[..., Tensor] = cls.apply
+        return apply(*arguments)
+
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         scaled = [None if each is None else each.mul_(outer[0]) for each in gradients]
-        return *scaled, None, None, None, None
+        return *scaled, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 class _ChunkedLoss(_Loss):
@@ -96,6 +105,7 @@ class _ChunkedLoss(_Loss):
         head: Head,
         dtype: torch.dtype,
         is_training: bool,
+        factor: float | None,
     ) -> Tensor:
         matrix, loss_and_gradient = (
             weight.to(dtype),
@@ -103,7 +113,9 @@ class _ChunkedLoss(_Loss):
         )
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight) if is_training and weight.requires_grad else None
+        weight_gradient = None
+        if is_training and weight.requires_grad:
+            weight_gradient = torch.zeros_like(weight) if factor is None else weight.grad
         rows = max(1, (LOGITS_PER_GPU_CHUNK if weight.is_cuda else LOGITS_PER_CHUNK) // len(weight))
         products = matrix.new_empty(min(rows, len(hidden)), len(weight))
         for first in range(0, len(hidden), rows):
@@ -117,8 +129,8 @@ class _ChunkedLoss(_Loss):
             if is_training:
                 hidden_gradient[chunk] = gradient @ matrix
             if weight_gradient is not None:
-                _add_product(weight_gradient, gradient.T, inputs)
-        ctx.gradients = hidden_gradient, weight_gradient
+                _add_product(weight_gradient, gradient.T, inputs, 1 if factor is None else factor)
+        ctx.gradients = hidden_gradient, weight_gradient if factor is None else None
         return total
 
 
@@ -160,10 +172,10 @@ def _times(values: Tensor, slope: Tensor | float) -> Tensor:
     return values.mul_(slope) if isinstance(slope, Tensor) or slope != 1 else values
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, factor: float = 1) -> None:
     if left.dtype == total.dtype:
-        total.addmm_(left, right)
+        total.addmm_(left, right, alpha=factor)
         return
     # In slices, since the product and its widened copy would each be as large as the total.
     for part, rows in zip(total.chunk(8), left.chunk(8), strict=True):
-        part.add_(rows @ right)
+        part.add_(rows @ right, alpha=factor)

@@ -16,7 +16,13 @@ from trainer.data.order import derive_seed
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.loss import Scorer
 from trainer.engine.optimizer import Optimizer
-from trainer.engine.set_up import allow_tf32, set_up_layers, set_up_torch, typical_pass
+from trainer.engine.set_up import (
+    allow_tf32,
+    set_up_embedding,
+    set_up_layers,
+    set_up_torch,
+    typical_pass,
+)
 from trainer.engine.spread import spread_model
 from trainer.engine.state import ShardedState, State, StreamedState
 from trainer.engine.task import Task
@@ -72,6 +78,7 @@ class Learner:
         self._passes = Passes(tokens, slice(team.rank, None, team.size))
         layers = layers_of(self.model)
         self._layers = len(layers)
+        set_up_embedding(self.model, arithmetic, team.size)
         set_up_layers(layers, arithmetic, sizes_vary=task.is_of_records)
         is_compiled_on_rows = arithmetic.compile and task.is_of_records
         self._to_compile_on = [typical_pass(task, tokens)] if is_compiled_on_rows else []
@@ -170,11 +177,14 @@ class Learner:
         """The summed loss. Nothing in here waits for a GPU."""
         total = torch.zeros((), dtype=torch.float64, device=self.model.device)
         batches = self._evened(batches)
+        known = factor if self._team.size == 1 else None  # DDP and FSDP rely on autograd's hooks
         for index, batch in enumerate(batches):
             self.check_stop()
             self._seed_dropout(step, index * self._team.size + self._team.rank)
             is_last = index == len(batches) - 1
-            loss = self._spread.run(partial(self._scorer.summed_loss, batch), is_last=is_last)
+            loss = self._spread.run(
+                partial(self._scorer.summed_loss, batch, known), is_last=is_last
+            )
             (loss * factor).backward()
             total += loss.detach()
         return total

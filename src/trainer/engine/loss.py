@@ -62,7 +62,8 @@ class Scorer:
         exact._dtype = self._dtype if self._is_our_own else torch.float32
         return exact
 
-    def summed_loss(self, batch: Batch) -> Tensor:
+    def summed_loss(self, batch: Batch, factor: float | None = None) -> Tensor:
+        """`factor` is as in `Head.summed_loss`."""
         if self.packs and batch.row_lengths:
             batch = batch.without_repeats()
         with self._precision():
@@ -71,7 +72,7 @@ class Scorer:
             labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
             outputs, targets = outputs.index_select(0, labelled), targets[labelled]
         if self.head:
-            return self.head.summed_loss(outputs, targets, self._dtype)
+            return self.head.summed_loss(outputs, targets, self._dtype, factor)
         return _cross_entropy(outputs, targets)
 
     def mean_loss(self, batches: Iterable[Batch], advance: Advance) -> float:

@@ -136,7 +136,10 @@ class Planner:
         if self._dtype != "float32" and is_plain:
             # The narrowed copy of a weight is kept for the backward pass, sharded or not.
             activations += int(2 * footprint.in_layers * (1 - self._recomputed_share(plan)))
-        return self._state_bytes(plan) + footprint.scratch_bytes + activations
+        # The head's narrowed copy or the embedding's gradient; several processes also hold the
+        # head's gradient before it is added up.
+        scratch = footprint.scratch_bytes + min(2, self._processes) * footprint.head_bytes
+        return self._state_bytes(plan) + scratch + activations
 
     def _state_bytes(self, plan: Plan) -> int:
         footprint, frozen = self._footprint, self._footprint.frozen

@@ -19,7 +19,7 @@ from trainer.data.batch import IGNORED, Batch, Passes
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.loss import Scorer
 from trainer.engine.optimizer import Optimizer
-from trainer.engine.set_up import allow_tf32, set_up_layers, set_up_torch
+from trainer.engine.set_up import allow_tf32, set_up_embedding, set_up_layers, set_up_torch
 from trainer.engine.spread import Spread
 from trainer.engine.task import Task
 from trainer.host.limits import usable_cores
@@ -60,6 +60,7 @@ class Probe:
         self._optimizer = Optimizer(spread, task.settings, dtype)
         allow_tf32(arithmetic)
         layers = layers_of(model)
+        set_up_embedding(model, arithmetic, team.size)
         set_up_layers(layers, arithmetic, sizes_vary=task.is_of_records)
         self._clock = _LayerClock(layers, self._now)
         self._depth = footprint.layers / len(layers)
@@ -85,7 +86,8 @@ class Probe:
 
     def _train(self, batch: Batch) -> tuple[float, int]:
         started = self._clock.reset()
-        self._scorer.summed_loss(batch).div(batch.tokens).backward()
+        known = 1 / batch.tokens if self._team.size == 1 else None
+        self._scorer.summed_loss(batch, known).div(batch.tokens).backward()
         seconds = self._scaled_up(started)
         if self._recomputed_share:
             seconds -= self._clock.forward * self._depth * (1 - self._recomputed_share)

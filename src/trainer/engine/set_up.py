@@ -5,6 +5,7 @@ import os
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from trainer.data.batch import Batch
 from trainer.engine.arithmetic import Arithmetic
@@ -61,6 +62,18 @@ def typical_pass(task: Task, tokens_per_pass: int) -> Batch:
 def allow_tf32(arithmetic: Arithmetic) -> None:
     if arithmetic.device == "cuda":
         torch.set_float32_matmul_precision("high")
+
+
+def set_up_embedding(model: PreTrainedModel, arithmetic: Arithmetic, processes: int) -> None:
+    """Each pass adds to the rows that it used, and makes no gradient of the whole vocabulary.
+
+    A GPU would wait to learn which rows those are, and DDP and FSDP exchange whole gradients.
+    """
+    embedding = model.get_input_embeddings()
+    if type(embedding) is not nn.Embedding or embedding.scale_grad_by_freq:
+        return
+    if processes == 1 and arithmetic.device == "cpu" and not arithmetic.compile:
+        embedding.sparse = isinstance(embedding.weight, nn.Parameter)
 
 
 def set_up_layers(layers: list[nn.Module], arithmetic: Arithmetic, *, sizes_vary: bool) -> None:

@@ -48,6 +48,7 @@ class Footprint:
     flops_per_token: int  # forward and backward
     muon_flops: int = 0  # in one update
     scratch_bytes: int = 0  # whatever the size of the pass
+    head_bytes: int = 0  # of a trained head
     slack: float = 1.5  # the allocator holds more than is live
     frozen: Frozen | None = None
     in_layers: int = 0  # parameters; 0 where that is unknown, and it cannot be sharded
@@ -84,14 +85,14 @@ def gpt_footprint(shape: ModelSettings, context: int, vocab_size: int) -> Footpr
         activations_of_head=4 * width + 3 * mlp,  # the gradients inside one layer
         flops_per_token=6 * (shape.n_layer * (matrices + width * context) + vocab_size * width),
         muon_flops=27 * shape.n_layer * matrices * width,
-        scratch_bytes=_head_bytes(vocab_size, width),
+        scratch_bytes=_logit_bytes(vocab_size),
+        head_bytes=4 * vocab_size * width,
         in_layers=shape.n_layer * (matrices + vectors),
     )
 
 
-def _head_bytes(vocab_size: int, width: int) -> int:
-    """The gradients of the head and the embedding before they are added up, and some logits."""
-    return 2 * 4 * vocab_size * width + min(200 << 20, 8192 * vocab_size)
+def _logit_bytes(vocab_size: int) -> int:
+    return min(200 << 20, 8192 * vocab_size)
 
 
 def config_footprint(source: ModelSource, context: int) -> Footprint:
@@ -114,6 +115,7 @@ def config_footprint(source: ModelSource, context: int) -> Footprint:
         activations_per_layer=8 * width + 2 * mlp if is_fused else 14 * width + 4 * mlp,
         activations_of_head=4 * width + 3 * mlp,
         flops_per_token=6 * (parameters + layers * width * context),
-        scratch_bytes=_head_bytes(config.vocab_size, width),
+        scratch_bytes=_logit_bytes(config.vocab_size),
+        head_bytes=4 * config.vocab_size * width,
         in_layers=sum(each.numel() for layer in layers_of(model) for each in layer.parameters()),
     )

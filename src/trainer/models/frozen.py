@@ -88,7 +88,7 @@ def _times(left: Tensor, matrix: Matrix, purpose: str, onto: Tensor | None) -> T
     """Tiles add up here, which must be done in float32."""
     result = left.new_empty(*left.shape[:-1], matrix.shape[1]) if onto is None else onto
     flat, into = left.reshape(-1, matrix.shape[0]), result.view(-1, matrix.shape[1])
-    if left.dtype == torch.float32:
+    if left.dtype == torch.float32 or matrix.shape[0] <= matrix.tile_rows:
         for rows, tile in matrix.tiles(left.dtype, purpose):
             into.addmm_(flat[:, rows], tile, beta=int(onto is not None or rows.start > 0))
         return result
