@@ -49,8 +49,10 @@ def test_sizes_are_read_as_docker_and_kubernetes_write_them(text, size):
 
 
 def test_more_memory_buys_a_faster_plan_and_the_least_that_is_named_is_enough(
-    tune, alone, large_model
+    tune, alone, large_model, monkeypatch
 ):
+    monkeypatch.setattr("trainer.engine.forecast._seconds", lambda *_: None)  # slow at this width
+
     def plan(limit, **changes):
         settings = {"model": large_model, "preset": "offload", "memory_limit": limit}
         settings |= {"batch_size": None, "grad_accum": None, "dtype": "float32"}

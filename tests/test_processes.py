@@ -78,8 +78,17 @@ def test_a_run_that_went_from_one_process_to_two_is_reproduced(gpt, trainer, aft
     assert trainer("reproduce", out, "--json").json["steps_compared"] == 12
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-@pytest.mark.parametrize("pipeline", ["gpt", "sft", "lora"])
+@pytest.mark.parametrize(
+    ("pipeline", "parallel"),
+    [
+        ("gpt", "ddp"),
+        ("sft", "fsdp"),
+        pytest.param("gpt", "fsdp", marks=pytest.mark.cluster),
+        pytest.param("sft", "ddp", marks=pytest.mark.cluster),
+        pytest.param("lora", "ddp", marks=pytest.mark.cluster),
+        pytest.param("lora", "fsdp", marks=pytest.mark.cluster),
+    ],
+)
 def test_two_processes_match_one(pipeline, parallel, gpt, tune, out, tmp_path):
     # Three rows do not divide, and an epoch's last step leaves one process without any.
     sizes = {"batch_size": 1, "grad_accum": 3}

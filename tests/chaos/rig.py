@@ -115,8 +115,9 @@ class Rig:
             line = [sys.executable, "-m", "trainer"]
             variables["XDG_CACHE_HOME"] = str(self.folder / "cache")
         with (folder / "output").open("w") as log:
+            # podman leaves a file named oom in its working folder when a container runs out.
             process = subprocess.Popen(
-                line + words, env=os.environ | variables, stdout=log, stderr=log
+                line + words, env=os.environ | variables, cwd=self.folder, stdout=log, stderr=log
             )
         self._launches.append(Launch(process, folder, container))
         return self._launches[-1]
