@@ -28,7 +28,7 @@ def with_shared_prefix(batch):
     for length in batch.row_lengths:
         batch.inputs[0, first : first + 3], batch.targets[0, first : first + 3] = (7, 8, 9), -100
         first += length
-    assert batch.with_shared_prefix().shared >= 3
+    assert batch.shared_rows().prefixes[1][1] >= 3
     return batch
 
 

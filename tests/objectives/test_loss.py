@@ -116,13 +116,14 @@ def test_one_process_gets_the_same_gradients_with_none_made_of_the_whole_vocabul
 )
 def test_rows_share_all_of_their_untrained_prefix_and_nothing_else(pairs):
     rows = [tuple(np.array(row).T) for row in pairs]
-    batch = packed(rows).with_shared_prefix()
-    shared, cuts = batch.shared, np.cumsum(batch.row_lengths)[:-1]
-    parts = [np.split(array[0], cuts) for array in (batch.inputs, batch.targets, batch.positions)]
-    for index, (inputs, targets) in enumerate(rows):
-        for part, whole in zip(parts, (inputs, targets, range(len(inputs))), strict=True):
-            assert [*part[0][: shared if index else 0], *part[index]] == list(whole)
-    assert batch.trained_tokens == packed(rows).trained_tokens and min(batch.row_lengths) > 0
+    batch = packed(rows)
+    layout = batch.shared_rows()
+    for whole in (batch.inputs[0], batch.targets[0], batch.positions[0]):
+        assert whole[layout.held][layout.places].tolist() == whole.tolist()
+    shared = layout.prefixes[-1][1] if len(rows) > 1 else len(pairs[0]) - 1
+    assert len(layout.held) == sum(layout.lengths) == batch.tokens - shared * (len(rows) - 1)
+    assert np.count_nonzero(batch.targets[0, layout.held] != IGNORED) == batch.trained_tokens
+    assert min(layout.lengths) > 0
     following = {row[shared] for row in pairs}
     could_share_more = len(following) == 1 and following.pop()[1] == IGNORED
     assert not could_share_more or shared == min(map(len, pairs)) - 1

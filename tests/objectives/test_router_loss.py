@@ -97,7 +97,7 @@ def test_a_step_has_the_loss_and_gradient_of_transformers_however_it_is_split(
     batches = first_step["batches"]
     assert (len(batches) == 1) == (settings["micro_batch_tokens"] == 4096)
     if "system" in settings:
-        assert batches[0].with_shared_prefix().shared > 5
+        assert batches[0].shared_rows().prefixes[1][1] > 5
     model, output = own_output(base, batches)
     assert lines(out / "metrics.jsonl")[0]["loss"] == pytest.approx(output.loss.item(), rel=1e-5)
     for name, weight in model.named_parameters():

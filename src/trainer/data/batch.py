@@ -1,6 +1,8 @@
 """A micro-batch: the tokens of one forward pass, and their targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from trainer.data.order import Indices
 
 IGNORED = -100
+
+Prefix = tuple[int, int]  # an earlier row, and how many tokens at its start are shared
 
 
 class MicroBatching(NamedTuple):
@@ -18,19 +22,43 @@ class MicroBatching(NamedTuple):
 
 
 @dataclass(frozen=True)
+class SharedRows:
+    """Packed rows, of which each leaves out a prefix that an earlier one holds."""
+
+    lengths: tuple[int, ...]  # of what each row holds itself
+    prefixes: tuple[Prefix, ...]
+    held: Indices  # which tokens of the whole rows are left
+    places: Indices  # for each token of the whole rows, its place among those
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], prefixes: Sequence[Prefix]) -> "SharedRows":
+        own = [length - shared for length, (_, shared) in zip(lengths, prefixes, strict=True)]
+        held: list[Indices] = []
+        places: list[Indices] = []
+        ends = zip(accumulate(lengths), accumulate(own), strict=True)
+        for (source, shared), length, (whole_end, end) in zip(prefixes, own, ends, strict=True):
+            held.append(np.arange(whole_end - length, whole_end))
+            tail = np.arange(end - length, end)
+            places.append(np.concatenate([places[source][:shared], tail]) if shared else tail)
+        return cls(tuple(own), tuple(prefixes), np.concatenate(held), np.concatenate(places))
+
+
+@dataclass(frozen=True)
 class Batch:
     """One micro-batch, as rows of equal length or as rows packed into one."""
 
     inputs: Indices  # rows x positions
     targets: Indices  # the token that follows each input, or IGNORED
     row_lengths: tuple[int, ...] | None = None  # set if the rows are packed into one
-    shared: int = 0  # length of the shared prefix, which only the first row holds
 
     @classmethod
-    def idle(cls, *, as_rows: bool) -> "Batch":
-        """A micro-batch that goes through the whole model and trains nothing."""
-        inputs = np.zeros((1, 2), np.int64)
-        return cls(inputs, np.full_like(inputs, IGNORED), (2,) if as_rows else None)
+    def idle(cls, rows: int | None) -> "Batch":
+        """A micro-batch that goes through the whole model and trains nothing.
+
+        It has so many packed rows, or with None is not packed.
+        """
+        inputs = np.zeros((1, 2 * (rows or 1)), np.int64)
+        return cls(inputs, np.full_like(inputs, IGNORED), (2,) * rows if rows else None)
 
     @property
     def tokens(self) -> int:
@@ -51,35 +79,20 @@ class Batch:
         )
         return [int(row.sum()) for row in rows]
 
-    def with_shared_prefix(self) -> "Batch":
-        """This packed batch with its rows' common prefix kept only in the first row.
-
-        The prefix is the untrained tokens that all rows start with, such as a system prompt.
-        """
-        assert self.row_lengths
-        lengths = np.array(self.row_lengths)
-        prefixes = (np.cumsum(lengths) - lengths)[:, None] + np.arange(lengths.min() - 1)
-        ids = self.inputs[0, prefixes]
-        is_common = ((ids == ids[0]) & (self.targets[0, prefixes] == IGNORED)).all(0)
-        shared = int(is_common.cumprod().sum())
-        repeats = prefixes[1:, :shared].ravel()
-        inputs, targets = np.delete(self.inputs, repeats, 1), np.delete(self.targets, repeats, 1)
-        lengths[1:] -= shared
-        return Batch(inputs, targets, tuple(lengths.tolist()), shared)
-
-    @property
-    def repeats(self) -> Indices:
-        """How many of the step's tokens each position stands for.
-
-        A shared prefix stands for that of every row, and an idle micro-batch for nothing.
-        """
-        repeats = np.full(self.tokens, 1 if self.trained_tokens else 0)
-        repeats[: self.shared] *= len(self.row_lengths or ())
-        return repeats
-
     @property
     def positions(self) -> Indices:
-        """The position of each packed token within its row, counting the shared prefix."""
+        """The position of each packed token within its row."""
         assert self.row_lengths
-        first, *others = map(np.arange, self.row_lengths)
-        return np.concatenate([first, *(self.shared + row for row in others)])[None]
+        return np.concatenate([*map(np.arange, self.row_lengths)])[None]
+
+    def shared_rows(self) -> SharedRows:
+        assert self.row_lengths
+        return SharedRows.of(self.row_lengths, self._prefixes())
+
+    def _prefixes(self) -> list[Prefix]:
+        """The untrained tokens that all rows start with, such as a system prompt."""
+        lengths = np.array(self.row_lengths)
+        starts = (np.cumsum(lengths) - lengths)[:, None] + np.arange(lengths.min() - 1)
+        ids = self.inputs[0, starts]
+        is_common = ((ids == ids[0]) & (self.targets[0, starts] == IGNORED)).all(0)
+        return [(0, 0)] + [(0, int(is_common.cumprod().sum()))] * (len(lengths) - 1)

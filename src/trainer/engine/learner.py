@@ -286,7 +286,7 @@ class Learner:
         """
         own = list(batches)
         needed = int(max(self._group.all_gather(len(own))[0])) if self.is_sharded else 1
-        return own + [Batch.idle(as_rows=self._task.is_of_records)] * (needed - len(own))
+        return own + [Batch.idle(1 if self._task.is_of_records else None)] * (needed - len(own))
 
     def _seed_dropout(self, step: int, index: int) -> None:
         """Seed the generators for this rank's micro-batch of that index."""

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from trainer.data.batch import IGNORED, Batch
+from trainer.data.batch import IGNORED, Batch, SharedRows
 from trainer.models.kernels import packing
+from trainer.models.to_device import to_device
 from trainer.objectives.fast_paths import FastPaths
 from trainer.objectives.head import Head
 from trainer.objectives.objective import CROSS_ENTROPY, CrossEntropy, Objective
@@ -158,26 +159,32 @@ class ModelLoss:
 
         With a `router`, also the routing of all positions.
         """
-        if self.packs and batch.row_lengths:
-            batch = batch.with_shared_prefix()
+        shared = batch.shared_rows() if self.packs and batch.row_lengths else None
+        places = shared.places if shared else np.arange(batch.tokens)
         router_logits: list[tuple[Tensor, ...]] = []
         with self._precision():
-            outputs = self._outputs(batch, router_logits if router else None)
-            targets = self._tensor(batch.targets).flatten()
-        if batch.trained_tokens < batch.tokens:
-            labelled = self._tensor(np.flatnonzero(batch.targets != IGNORED))
-            outputs, targets = outputs.index_select(0, labelled), targets[labelled]
+            outputs = self._outputs(batch, shared, router_logits if router else None)
+        is_trained = batch.targets.ravel() != IGNORED
+        targets = self._tensor(batch.targets.ravel()[is_trained])
+        if not is_trained.all() or len(outputs) < batch.tokens:
+            outputs = outputs.index_select(0, self._tensor(places[is_trained]))
         if not router:
             return outputs, targets, None
         layers = [torch.cat(rows) for rows in zip(*router_logits, strict=True)]
-        return outputs, targets, router.routing(layers, self._tensor(batch.repeats))
+        # A shared token stands for that of each row, and an idle micro-batch for nothing.
+        repeats = np.bincount(places) * is_trained.any()
+        return outputs, targets, router.routing(layers, self._tensor(repeats))
 
     def _outputs(
-        self, batch: Batch, router_logits: list[tuple[Tensor, ...]] | None = None
+        self,
+        batch: Batch,
+        shared: SharedRows | None,
+        router_logits: list[tuple[Tensor, ...]] | None = None,
     ) -> Tensor:
         """The fused head's input at each position, or the logits if the head is not fused.
 
-        Each forward pass appends its layers' logits to `router_logits`, if that is given.
+        With `shared` the rows are packed, and only the positions that it holds are computed. Each
+        forward pass appends its layers' logits to `router_logits`, if that is given.
         """
 
         def run(ids: Tensor, **options: Any) -> Tensor:
@@ -191,13 +198,14 @@ class ModelLoss:
             values: Tensor = output.logits if self._has_routers and not self.head else output[0]
             return values.flatten(0, 1)
 
-        inputs, lengths = self._tensor(batch.inputs), batch.row_lengths
+        if shared:
+            inputs, positions = batch.inputs[:, shared.held], batch.positions[:, shared.held]
+            rows = packing.Rows(shared.lengths, shared.prefixes, shared.places)
+            return run(self._tensor(inputs), position_ids=self._tensor(positions), rows=rows)
+        ids, lengths = self._tensor(batch.inputs), batch.row_lengths
         if lengths is None:
-            return run(inputs)
-        if not self.packs:
-            return torch.cat([run(row) for row in inputs.split(lengths, dim=1)])
-        rows = packing.Rows(lengths, batch.shared)
-        return run(inputs, position_ids=self._tensor(batch.positions), rows=rows)
+            return run(ids)
+        return torch.cat([run(row) for row in ids.split(lengths, dim=1)])
 
     @torch.no_grad()
     def _try_fast_paths(self, longest_row: int) -> None:
@@ -206,13 +214,13 @@ class ModelLoss:
         ids = np.arange(first + second)[None] % model.config.get_text_config().vocab_size
         ids[0, first] = ids[0, 0]  # so that the rows have a shared prefix
         rows = Batch(ids, np.full_like(ids, IGNORED), (first, second))
-        own = self._outputs(rows)
+        own = self._outputs(rows, None)
 
         def agrees(logits: Callable[[Tensor], Tensor]) -> bool:
-            batch = rows.with_shared_prefix() if self.packs else rows
-            expected = torch.cat([own[:first], own[first + batch.shared :]])
+            shared = rows.shared_rows() if self.packs else None
+            expected = own[self._tensor(shared.held)] if shared else own
             try:
-                error = (logits(self._outputs(batch)) - expected).norm()
+                error = (logits(self._outputs(rows, shared)) - expected).norm()
             except (TypeError, ValueError, RuntimeError):
                 return False
             return bool(error <= 1e-4 * expected.norm())
@@ -235,7 +243,4 @@ class ModelLoss:
         return torch.autocast(self._model.device.type, self._dtype, is_mixed, self._keeps_casts)
 
     def _tensor(self, array: Any) -> Tensor:
-        tensor, device = torch.from_numpy(array), self._model.device
-        if device.type == "cpu":
-            return tensor
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return to_device(array, self._model.device)

@@ -10,13 +10,16 @@ from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
 from trainer.host.cpu_library import is_onednn_multiplying
 from trainer.models.kernels.tiled_attention import LONGEST_TILED_ROW, tiled_attention
+from trainer.models.to_device import to_device
 
 ROW_ATTENTION = "trainer_rows"
 
@@ -24,25 +27,31 @@ ROW_ATTENTION = "trainer_rows"
 class Rows:
     """The lengths of the rows that are packed into a micro-batch.
 
-    All rows begin with a prefix of `shared` tokens, which only the first one holds. This is a class
-    because a plain tuple would have a layer recompiled for every new value.
+    Each row leaves out its prefix: so many tokens at the start of an earlier row. `places` says
+    where each token of the whole rows is. This is a class because a plain tuple would have a layer
+    recompiled for every new value.
     """
 
-    def __init__(self, lengths: tuple[int, ...], shared: int = 0) -> None:
-        self.lengths, self.shared = lengths, shared
-        self.key_lengths = (lengths[0], *(shared + length for length in lengths[1:]))
-        self._offsets: Tensor | None = None
+    def __init__(
+        self, lengths: tuple[int, ...], prefixes: tuple[tuple[int, int], ...], places: ArrayLike
+    ) -> None:
+        self.lengths, self.prefixes, self._places = lengths, prefixes, places
+        self.key_lengths = [
+            length + shared for length, (_, shared) in zip(lengths, prefixes, strict=True)
+        ]
+        self.shares = any(shared for _, shared in prefixes)
+        self._on_device: tuple[Tensor, Tensor] | None = None
 
-    def offsets(self, device: torch.device) -> Tensor:
-        """Where each row's queries and keys begin, and the last row's end.
+    def on_device(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Where each row's queries and keys begin, with the last row's end; and `places`.
 
         They are copied to the device only once.
         """
-        if self._offsets is None:
+        if self._on_device is None:
             sums = [[0, *accumulate(lengths)] for lengths in (self.lengths, self.key_lengths)]
-            pinned = torch.tensor(sums, dtype=torch.int32).pin_memory()
-            self._offsets = pinned.to(device, non_blocking=True)
-        return self._offsets
+            offsets = to_device(np.array(sums, np.int32), device)
+            self._on_device = offsets, to_device(self._places, device)
+        return self._on_device
 
 
 def attend_by_row(
@@ -69,10 +78,11 @@ def _attend_packed(
     if _has_variable_length_kernel(module, inputs, options):
         return _attend_variable_length(inputs, rows, options.get("scaling"))
     parts = zip(*(_split_rows(heads, rows) for heads in inputs), strict=True)
-    first, *others = (_attend(module, row, None, options) for row in parts)
-    if not (others or copies):
-        return first
-    return torch.cat([first, *(row[:, rows.shared :] for row in others)], 1)
+    whole = [_attend(module, row, None, options) for row in parts]
+    if len(whole) == 1 and not copies:
+        return whole[0]
+    own = (row[:, shared:] for row, (_, shared) in zip(whole, rows.prefixes, strict=True))
+    return torch.cat([*own], 1)
 
 
 def _has_variable_length_kernel(
@@ -107,11 +117,12 @@ def _attend_variable_length(inputs: tuple[Tensor, ...], rows: Rows, scale: float
     """
     dtype = torch.get_autocast_dtype("cuda")
     query, key, value = (heads.squeeze(0).transpose(0, 1).to(dtype) for heads in inputs)
+    offsets, places = rows.on_device(query.device)
     attended = torch.ops.aten._flash_attention_forward(
         query.contiguous(),
-        _with_prefix_in_each_row(key, rows),
-        _with_prefix_in_each_row(value, rows),
-        *rows.offsets(query.device),
+        key.index_select(0, places) if rows.shares else key.contiguous(),
+        value.index_select(0, places) if rows.shares else value.contiguous(),
+        *offsets,
         max(rows.lengths),
         max(rows.key_lengths),
         dropout_p=0.0,
@@ -122,25 +133,18 @@ def _attend_variable_length(inputs: tuple[Tensor, ...], rows: Rows, scale: float
     return cast(Tensor, attended[0][None])
 
 
-def _with_prefix_in_each_row(tokens: Tensor, rows: Rows) -> Tensor:
-    if not rows.shared or len(rows.lengths) == 1:
-        return tokens.contiguous()
-    first, *others = tokens.split(rows.lengths)
-    # Expanded, so that one kernel adds up the gradients of the copies.
-    copies = first[: rows.shared].expand(len(others), -1, -1, -1).unbind()
-    return torch.cat([first, *(part for row in zip(copies, others, strict=True) for part in row)])
-
-
 def _split_rows(heads: Tensor, rows: Rows) -> list[Tensor]:
-    """Split packed heads into rows, each with the shared prefix.
+    """Split packed heads into rows, each with its prefix.
 
     They are cut in the layout of the projections, so that their gradients need no further copy.
     """
-    first, *others = heads.transpose(1, 2).split(rows.lengths, dim=1)
-    if rows.shared and others:
-        others = [torch.cat([first[:, : rows.shared], row], dim=1) for row in others]
-        first = first.clone()  # or it would keep all the rest in memory
-    return [row.transpose(1, 2) for row in (first, *others)]
+    whole: list[Tensor] = []
+    own = heads.transpose(1, 2).split(rows.lengths, dim=1)
+    for row, (source, shared) in zip(own, rows.prefixes, strict=True):
+        whole.append(torch.cat([whole[source][:, :shared], row], dim=1) if shared else row)
+    if rows.shares:  # a row that is still a view would keep all the rest in memory
+        whole = [row.clone() if row is part else row for row, part in zip(whole, own, strict=True)]
+    return [row.transpose(1, 2) for row in whole]
 
 
 def _attend(
