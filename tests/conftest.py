@@ -6,7 +6,7 @@ from functools import cache, partial
 from importlib import metadata
 
 import pytest
-from helpers import CONTINUAL, TINY, TUNE, flags, prose, questions, write_jsonl
+from helpers import CONTINUAL, TINY, TUNE, flags, pairs, prose, questions, write_jsonl
 from hypothesis import HealthCheck, settings
 
 from trainer.cli.app import run
@@ -238,10 +238,18 @@ def tune(trainer, chat_model, records, out):
     """Tunes the tiny chat model. Keywords are settings."""
 
     def call(*args, pipeline="sft", status=0, stop=None, **changes):
-        settings = {**TUNE, "model": chat_model, "data": records, "out": out, **changes}
+        data = records
+        if pipeline == "dpo" and not (data := records.with_name("pairs.jsonl")).exists():
+            write_jsonl(data, pairs(22))
+        settings = {**TUNE, "model": chat_model, "data": data, "out": out, **changes}
         return trainer(pipeline, *flags(**settings), *args, status=status, stop=stop)
 
     return call
+
+
+@pytest.fixture
+def dpo(tune):
+    return partial(tune, pipeline="dpo")
 
 
 @pytest.fixture(params=PIPELINES)

@@ -185,6 +185,26 @@ def questions(count, seed=0):
     ]
 
 
+def pairs(count, seed=0):
+    """Preference pairs. The answers of every other one start alike."""
+    return [
+        {
+            "prompt": row["question"],
+            "chosen": row["answer"],
+            "rejected": row["answer"][: 5 * (n % 2)] + prose(2 + n % 7, n + 5000).strip() + "!",
+        }
+        for n, row in enumerate(questions(count, seed))
+    ]
+
+
+def labelled(count, seed=0):
+    """Answers of which every third is labelled as bad."""
+    return [
+        {"prompt": row["question"], "completion": row["answer"], "label": n % 3 > 0}
+        for n, row in enumerate(questions(count, seed))
+    ]
+
+
 def turns(*pairs):
     return [{"role": role, "content": content} for role, content in pairs]
 

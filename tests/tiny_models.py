@@ -105,6 +105,22 @@ def saved_adapter(folder, base, targets="all-linear", **changes):
     return model.eval()
 
 
+def stock_model(checkpoint, base):
+    """A checkpoint as transformers or PEFT opens it, with its weights by our optimizer's names."""
+    import peft
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    if (checkpoint / "config.json").exists():
+        model = load(checkpoint)
+    else:
+        model = peft.PeftModel.from_pretrained(load(base), checkpoint, is_trainable=True)
+    return model, {
+        name.removeprefix("base_model.model.").replace(".default", ""): weight
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
+    }
+
+
 def rows_of(*trained_counts, prefix=3):
     """Random rows.
 

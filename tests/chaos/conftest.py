@@ -9,7 +9,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from helpers import flip_a_byte, lines, prose, questions, write_jsonl
+from helpers import flip_a_byte, lines, pairs, prose, questions, write_jsonl
 from rig import IMAGE, RECIPES, Rig, engine_says
 
 
@@ -72,7 +72,8 @@ def inputs(made_once):
                 save_chat_model(place / family, family)
             (place / "text.txt").write_text(prose(6000), encoding="utf-8")
             write_jsonl(place / "rows.jsonl", questions(42))
-        for path in (place / "text.txt", place / "rows.jsonl"):
+            write_jsonl(place / "pairs.jsonl", pairs(42))
+        for path in (place / "text.txt", *place.glob("*.jsonl")):
             path.write_text(path.read_text("utf-8").replace("cat", "cow", 1), "utf-8")
         for path in place.glob("*/model.safetensors"):
             flip_a_byte(path)

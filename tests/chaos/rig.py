@@ -35,6 +35,7 @@ RECIPES = {
     "sft": {**_RECORDS, "model": "{}/gpt2"},
     "instruct": {**_RECORDS, "model": "{}/llama"},
     "lora": {**_RECORDS, "model": "{}/llama", "weights": "streamed", "lora_dropout": 0.1},
+    "dpo": {**TUNE, "data": "{}/pairs.jsonl", "model": "{}/gpt2"},
 }
 
 

@@ -20,11 +20,12 @@ from trainer.data.readers.fields import Fields, as_text
 from trainer.data.readers.sources import Source
 from trainer.data.records import examples as examples_module
 from trainer.data.records.cells import structure
-from trainer.data.records.examples import ID_BITS, TRAINED, read_examples
+from trainer.data.records.examples import ID_BITS, TRAINED
 from trainer.data.records.preferences import read_pair
 from trainer.data.records.reader import Findings, RecordReader
 from trainer.data.records.shapes import find_shape
 from trainer.data.records.supervised import read_before_answer
+from trainer.data.records.tokenising import read_examples
 from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.errors import InputError
 from trainer.progress import Display

@@ -10,7 +10,7 @@ import pytest
 from helpers import flip_a_byte, outcome, weights_of
 from tiny_models import TEMPLATE, save_chat_model
 
-from trainer.data.records.examples import _Writer
+from trainer.data.records.writer import Writer
 from trainer.data.tokens.prepare import Preparation
 from trainer.launch.session import Session
 from trainer.models.lookup import find_model
@@ -198,7 +198,7 @@ def test_tokens_of_changed_text_are_not_cached_as_those_of_the_old(
     run, path, step = {
         "text": (partial(gpt, data=text), text, (Preparation, "_write_tokens")),
         "growing text": (continual, text, (Preparation, "_write_tokens")),
-        "records": (tune, records, (_Writer, "write_all")),
+        "records": (tune, records, (Writer, "write_all")),
     }[kind]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     before(monkeypatch, *step, lambda: path.write_text(path.read_text().replace("cat", "dog")))

@@ -23,6 +23,7 @@ from helpers import (
     write_jsonl,
 )
 from safetensors.torch import load_file
+from tiny_models import stock_model
 
 from trainer.pipelines.registry import PIPELINES
 from trainer.settings.adapter import AdapterSettings
@@ -35,22 +36,6 @@ WEIGHTS = {"full": {"tune": "full"}, "streamed adapter": {"tune": "lora", "weigh
 def train(request, tune, monkeypatch):
     monkeypatch.setitem(PIPELINES, "worst-rows", worst_rows.PIPELINE)
     return partial(tune, pipeline="worst-rows", **WEIGHTS[request.param])
-
-
-def stock_model(checkpoint, base):
-    """A checkpoint as transformers or PEFT opens it, with its weights by our optimizer's names."""
-    import peft
-
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    if (checkpoint / "config.json").exists():
-        model = load(checkpoint)
-    else:
-        model = peft.PeftModel.from_pretrained(load(base), checkpoint, is_trainable=True)
-    return model, {
-        name.removeprefix("base_model.model.").replace(".default", ""): weight
-        for name, weight in model.named_parameters()
-        if weight.requires_grad
-    }
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 150, 4096])

@@ -22,8 +22,8 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import RunsCode, contents, manifest, questions, turns, write_jsonl
 
-from trainer.data.records.examples import read_examples
 from trainer.data.records.reader import RecordReader
+from trainer.data.records.tokenising import read_examples
 from trainer.data.tokens.prepared import open_prepared
 from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.errors import InputError

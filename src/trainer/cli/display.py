@@ -151,7 +151,7 @@ class PlainDisplay(Display):
             parts.append(f"segment {metrics['segment']}  epoch {metrics['epoch']}")
         parts.append(f"loss {format_loss(metrics['loss'])}")
         of_validation = [name for name in metrics if name.startswith("val_")]
-        for name in ("epoch_loss", "train_loss", *of_validation, "probe_loss"):
+        for name in ("reward_accuracy", "epoch_loss", "train_loss", *of_validation, "probe_loss"):
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.4f}")
         parts.append(f"lr {metrics['learning_rate']:.2e}")

@@ -7,6 +7,9 @@ from typing import Any
 def with_scores_in_words(facts: Mapping[str, Any]) -> dict[str, Any]:
     """The facts of `eval`, with a line for each metric in place of the nested ones."""
     lines = {name: value for name, value in facts.items() if name not in ("metrics", "compare")}
+    if "reference" in facts:
+        lines["reference"] = facts["reference"] or "none: a reward is the mean log-probability"
+        del lines["reward_accuracy"]  # which has a line with its interval
     if other := facts.get("compare"):
         lines["compared with"] = other["model"]
     for name, estimate in facts.get("metrics", {}).items():

@@ -36,8 +36,10 @@ def typical_micro_batch(task: Task, micro_batch_tokens: int) -> Batch:
     run must not compile on its own first micro-batch, nor find another shape's kernels in the
     cache.
     """
-    length = max(2, task.row_sizes.longest - 1)
-    rows = max(1, min(micro_batch_tokens // length, task.settings.sequences_per_step))
+    together = task.objective.rows_per_example
+    length = max(2, task.row_sizes.longest // together - 1)
+    examples = min(micro_batch_tokens // (length * together), task.settings.sequences_per_step)
+    rows = together * max(1, examples)
     torch.compiler.config.cache_key_tag = f"trainer-{rows}x{length}"
     ids = np.zeros((1, rows * length), np.int64)
     return Batch(ids, ids, (length,) * rows)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from trainer.distributed.group import ProcessGroup
 from trainer.distributed.strategy import parallelize
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.compiling import typical_micro_batch
+from trainer.engine.predictor import ModelPredictor
 from trainer.engine.set_up import allow_tf32, set_up_embedding, set_up_layers, set_up_torch
 from trainer.engine.task import Task
 from trainer.errors import MemoryShortError, Stopped, TrainerError
@@ -26,6 +27,7 @@ from trainer.host.cpu_library import multiplying_with
 from trainer.models.layers import layers_of, remember_buffers
 from trainer.models.streaming.frozen import matrices_of
 from trainer.objectives.loss import ModelLoss
+from trainer.objectives.objective import Metrics, Predictor
 from trainer.objectives.router import RouterLoss
 from trainer.optim.optimizer import Optimizer
 from trainer.progress import Advance, Working
@@ -41,6 +43,11 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+class Evaluation(NamedTuple):
+    losses: dict[str, float]  # the mean on each of the task's sets, by the name of its metric
+    scores: Metrics  # the objective's own, over all of them
+
+
 class Learner:
     """One rank's model, optimizer and loss. All ranks call `step` and `evaluate` together."""
 
@@ -53,7 +60,7 @@ class Learner:
     ) -> None:
         """Build the model. `check_stop` raises when the run must stop, and only on rank 0."""
         set_up_torch(arithmetic, task.settings.memory_limit)
-        self._task, self._group = task, group
+        self._task, self.group = task, group
         self.arithmetic = arithmetic
         self.is_rank_zero = group.is_rank_zero
         self._is_on_gpu = arithmetic.device == "cuda"
@@ -63,13 +70,13 @@ class Learner:
         self._prefetched: dict[int, list[Batch]] = {}
         self.is_updating = False  # while True, a fault may leave the weights half updated
 
-        self.model = task.weights.build(task.settings).train()
+        self.model = task.weights.build(task.settings).train(task.objective.allows_dropout)
         self._strategy = parallelize(self.model, arithmetic.parallel, group, arithmetic.device)
         self.is_sharded = self._strategy.is_sharded
         with torch.no_grad():
             self._router = self._strategy.run(partial(RouterLoss.of, self.model))
         self._model_loss = self._make_model_loss()
-        self._micro_batching = self._choose_micro_batching()
+        self.micro_batching = self._choose_micro_batching()
 
         layers = layers_of(self.model)
         self._num_layers = len(layers)
@@ -77,7 +84,7 @@ class Learner:
         set_up_layers(layers, arithmetic, sizes_vary=task.is_of_records)
         self._to_compile_on: list[Batch] = []
         if arithmetic.compile and task.is_of_records:
-            self._to_compile_on.append(typical_micro_batch(task, self._micro_batching.tokens))
+            self._to_compile_on.append(typical_micro_batch(task, self.micro_batching.tokens))
         for layer in layers:
             layer.register_forward_hook(self._after_layer)
         for matrix in matrices_of(self.model):
@@ -103,7 +110,7 @@ class Learner:
         own_tokens = sum(batch.tokens for batch in batches)
         own_count = sum(map(self._model_loss.count, batches))
         # `count` divides the summed loss. For cross-entropy it is the step's trained tokens.
-        tokens, count = map(int, map(sum, self._group.all_gather(own_tokens, own_count)))
+        tokens, count = map(int, map(sum, self.group.all_gather(own_tokens, own_count)))
         learning_rate = self._task.learning_rate(step)
 
         # A forward pass may change buffers, such as running statistics. A dropped step must not.
@@ -118,9 +125,14 @@ class Learner:
             work = (1 + _BACKWARD_WORK) * self._num_layers * own_tokens
             if self._router:
                 work += self._num_layers * sum(batch.tokens for batch in batches[1:])
+            # An objective's own forward passes move the bar too.
+            work += int(self._num_layers * self._task.predicted_tokens(1, 2) / self.group.size)
             with working(f"Step {step:,}", work) as self._advance:
+                predictor = self.predictor(lambda _: None)
+                batches = list(self._task.objective.for_whole_step(batches, predictor))
+                self._model_loss.forget_metrics()
                 # DDP and FSDP average the gradients over the ranks, and the sum is wanted.
-                factor = loss_scale * self._group.size / count
+                factor = loss_scale * self.group.size / count
                 own_loss = self._backward(step, batches, factor, count)
             self._prefetch(step + 1)
             summed_loss, scaled_norm = self._gather_loss_and_norm(own_loss)
@@ -145,6 +157,7 @@ class Learner:
             loss=loss if math.isfinite(loss) else None,
             grad_norm=grad_norm if is_finite else None,
             learning_rate=learning_rate,
+            metrics=self._model_loss.metrics(self.group),
             is_reported=False,
         )
         if is_finite:
@@ -156,27 +169,31 @@ class Learner:
             )
         return after
 
-    def evaluate(self, step: int, advance: Advance) -> dict[str, float]:
-        """The mean loss on each of the task's evaluation sets, by the name of its metric."""
-        model_loss = self._model_loss.for_evaluation()
+    def evaluate(self, step: int, advance: Advance) -> Evaluation:
+        model_loss, objective = self._model_loss.for_evaluation(), self._task.objective
+        predictor = self.predictor(lambda _: None, for_evaluation=True)
 
         def loss_of(batch: Batch) -> Tensor:
             self.check_stop()
             loss = self._strategy.run(partial(model_loss.summed_loss, batch))
-            advance(batch.tokens * self._group.size)
+            advance(batch.tokens * self.group.size)
             return loss
 
         totals = {}
         library = multiplying_with(self.arithmetic.cpu_library)
         # Compiling again for evaluation would cost more than it saves, and hold up a stop.
         with torch.compiler.set_stance("force_eager"), library:
-            for name, batches in self._task.evaluation(self._micro_batching, step).items():
+            for name, own in self._task.evaluation(self.micro_batching, step).items():
+                batches = objective.for_whole_step(own, predictor)
                 own_total, own_count = model_loss.total_loss(
                     self._padded_with_idle(batches) if self.is_sharded else batches, loss_of
                 )
-                total, count = map(sum, self._group.all_gather(own_total, own_count))
+                total, count = map(sum, self.group.all_gather(own_total, own_count))
                 totals[name] = total, count
-        return mean_losses(totals)
+        metrics = model_loss.metrics(self.group)
+        return Evaluation(
+            mean_losses(totals), {name: metrics[name] for name in objective.scores if totals}
+        )
 
     @torch.no_grad()
     def infer(self, work: Callable[[], T]) -> T:
@@ -184,7 +201,23 @@ class Learner:
         try:
             return self._strategy.run(work)
         finally:
-            self.model.train()
+            self.model.train(self._task.objective.allows_dropout)
+
+    def predictor(self, advance: Advance, *, for_evaluation: bool = False) -> Predictor:
+        """The model in the precision of training, or of an evaluation. `advance` counts tokens."""
+        model_loss = self._model_loss.for_evaluation() if for_evaluation else self._model_loss
+
+        def row_sums(batch: Batch) -> Tensor:
+            self.check_stop()
+            library = multiplying_with(self.arithmetic.cpu_library)
+            with torch.compiler.set_stance("force_eager"), library:  # as in `evaluate`
+                self.model.eval()
+                sums = self.infer(partial(model_loss.row_sums, batch))
+            advance(batch.tokens * self.group.size)
+            return sums
+
+        padded = self._padded_with_idle if self.is_sharded else list
+        return ModelPredictor(row_sums, self.group, padded)
 
     def check_stop(self) -> None:
         """Raise if the run must stop. Under FSDP all ranks stop together, as saving needs all."""
@@ -192,9 +225,9 @@ class Learner:
             self._check_own_stop()
         except (Stopped, MemoryShortError):
             if self.is_sharded:
-                self._group.all_gather(1)
+                self.group.all_gather(1)
             raise
-        if self.is_sharded and any(self._group.all_gather(0)[0]):
+        if self.is_sharded and any(self.group.all_gather(0)[0]):
             raise Stopped("rank 0")
 
     def _make_model_loss(self) -> ModelLoss:
@@ -218,11 +251,11 @@ class Learner:
             log.info("This model's layers cannot keep packed rows apart, so each runs on its own.")
             # FSDP gathers shards in each forward pass, so all ranks must make equally many.
             if self.is_sharded:
-                tokens = 1  # one row in each micro-batch
-        return MicroBatching(tokens, slice(self._group.rank, None, self._group.size))
+                tokens = 1  # one example in each micro-batch
+        return MicroBatching(tokens, slice(self.group.rank, None, self.group.size))
 
     def _micro_batches(self, step: int) -> list[Batch]:
-        return list(self._task.batches(step, self._micro_batching))
+        return list(self._task.batches(step, self.micro_batching))
 
     def _backward(self, step: int, batches: list[Batch], factor: float, count: int) -> Tensor:
         """Accumulate the gradients of `factor` times the loss, and return this rank's summed loss.
@@ -234,7 +267,7 @@ class Learner:
         batches = self._padded_with_idle(batches)
         # Given the factor, the head adds to its gradient directly. That bypasses autograd's hooks,
         # on which DDP and FSDP rely.
-        head_factor = factor if self._group.size == 1 else None
+        head_factor = factor if self.group.size == 1 else None
         router, later_choices = self._router, self._later_expert_choices(step, batches)
         for index, batch in enumerate(batches):
             self.check_stop()
@@ -273,11 +306,9 @@ class Learner:
         return choices
 
     def _sum_over_ranks(self, counts: Tensor) -> Tensor:
-        if self._group.size == 1:
+        if self.group.size == 1:
             return counts
-        return counts.new_tensor(
-            [int(sum(own)) for own in self._group.all_gather(*counts.tolist())]
-        )
+        return counts.new_tensor([int(sum(own)) for own in self.group.all_gather(*counts.tolist())])
 
     def _padded_with_idle(self, batches: Iterable[Batch]) -> list[Batch]:
         """Add micro-batches that train nothing, so that this rank joins every collective.
@@ -285,12 +316,13 @@ class Learner:
         DDP needs at least one on each rank, and FSDP equally many on all.
         """
         own = list(batches)
-        needed = int(max(self._group.all_gather(len(own))[0])) if self.is_sharded else 1
-        return own + [Batch.idle(1 if self._task.is_of_records else None)] * (needed - len(own))
+        needed = int(max(self.group.all_gather(len(own))[0])) if self.is_sharded else 1
+        rows = self._task.objective.rows_per_example if self._task.is_of_records else None
+        return own + [Batch.idle(rows)] * (needed - len(own))
 
     def _seed_dropout(self, step: int, index: int) -> None:
         """Seed the generators for this rank's micro-batch of that index."""
-        number = index * self._group.size + self._group.rank
+        number = index * self.group.size + self.group.rank
         seed = derive_seed(self._task.settings.seed, "dropout", step, number)
         torch.default_generator.manual_seed(seed)
         if self._is_on_gpu:
@@ -309,7 +341,7 @@ class Learner:
         """The summed loss and the gradient norm of all ranks. The norm includes the loss scale."""
         own_norm = nn.utils.get_total_norm(self._optimizer.gradients, foreach=True)
         # Read together: this is the one place where a step waits for a GPU.
-        losses, norms = self._group.all_gather(*torch.stack([own_loss, own_norm.double()]).tolist())
+        losses, norms = self.group.all_gather(*torch.stack([own_loss, own_norm.double()]).tolist())
         return sum(losses), math.hypot(*norms) if self.is_sharded else norms[0]
 
     def _unscale_and_clip(self, grad_norm: float, loss_scale: float) -> None:

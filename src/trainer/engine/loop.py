@@ -17,7 +17,7 @@ import torch
 
 from trainer.engine.compiling import naming_compile_failures
 from trainer.engine.early_stopping import Standing, count_evaluation, is_out_of_patience
-from trainer.engine.learner import Learner
+from trainer.engine.learner import Evaluation, Learner
 from trainer.engine.pace import Pace, count_evaluations_and_saves
 from trainer.engine.recorder import Recorder
 from trainer.engine.samples import Samples
@@ -25,6 +25,7 @@ from trainer.engine.task import Position, Task
 from trainer.engine.validation_answers import ValidationAnswers
 from trainer.errors import CompileError, LastingError, MemoryShortError, MetricError, Stopped
 from trainer.host.signals import StopRequest
+from trainer.objectives.objective import Metrics
 from trainer.progress import Display
 from trainer.reporting.scores import scores_in_words
 from trainer.runs.checkpoints import Progress
@@ -113,7 +114,7 @@ class Loop:
                 "Step %d is not applied: its loss or gradient is not finite.", progress.step
             )
         if progress.step == 1:
-            progress.first_loss = progress.loss
+            progress.first_loss, progress.first_metrics = progress.loss, progress.metrics
         is_bad = progress.grad_norm is None or not self._is_sane(progress, progress.loss)
         progress.bad_steps = before.bad_steps + 1 if is_bad else 0
 
@@ -134,24 +135,24 @@ class Loop:
             raise _diverged(step, f"for {progress.bad_steps} steps the loss was")
         position, is_last = self._task.position(step), step == self._task.steps
         is_eval_due = is_last or position.ends_epoch or _is_multiple(step, settings.eval_interval)
-        losses = self._evaluate(step) if is_eval_due else {}
+        losses, scores = self._evaluate(step) if is_eval_due else ({}, {})
         if is_last and not self._ends_well(progress, losses):
             raise _diverged(step, "the final loss is")
         if is_eval_due:
-            progress = self._judged(progress, losses)
+            progress = self._judged(progress, losses, scores)
         self._state.on_rank_zero(
             partial(self._record, progress, position, losses, was_evaluated=is_eval_due)
         )
         return progress
 
-    def _judged(self, before: Progress, losses: dict[str, float]) -> Progress:
+    def _judged(self, before: Progress, losses: dict[str, float], scores: Metrics) -> Progress:
         """Score and sample the model, and count this evaluation towards --patience.
 
         `before` stays as it is, since a stop in here saves that, to be evaluated again.
         """
         started, progress = time.perf_counter(), dataclasses.replace(before)
         is_sound = all(map(math.isfinite, losses.values()))
-        progress.scores = self._answers.score(before.step) if is_sound else {}
+        progress.scores = self._answers.score(before.step) | scores if is_sound else {}
         self._pace.evaluation_seconds += time.perf_counter() - started
         count_evaluation(progress, self._standing(progress, losses))
         is_last = self._is_over(progress)
@@ -176,7 +177,8 @@ class Loop:
         was_evaluated: bool,
     ) -> None:
         """Write what is due after a step: best/, a segment's model, metrics and a checkpoint."""
-        settings, step, metrics = self._settings, progress.step, _none_if_not_finite(losses)
+        settings, step = self._settings, progress.step
+        metrics = progress.metrics | _none_if_not_finite(losses)
         if losses:
             progress.val_loss = metrics.get("val_loss")
             progress.probe_loss = metrics.get("probe_loss")
@@ -224,22 +226,24 @@ class Loop:
 
     def _evaluate_before_training(self, progress: Progress) -> None:
         """Note the losses and scores of the pretrained model, to compare the result with."""
-        losses = _none_if_not_finite(self._evaluate(0))
+        evaluation = self._evaluate(0)
+        losses = _none_if_not_finite(evaluation.losses)
         progress.initial_val_loss = losses.get("val_loss")
         progress.initial_probe_loss = losses.get("probe_loss")
-        scores = progress.initial_scores = {} if None in losses.values() else self._answers.score(0)
+        scores = {} if None in losses.values() else self._answers.score(0) | evaluation.scores
+        progress.initial_scores = scores
         if self._learner.is_rank_zero:
             self._recorder.reporter.evaluated_first(losses | _as_metrics(scores))
             if scores:
                 log.info("Before training: %s.", scores_in_words(scores))
             self._answers.sample(0, is_last=False)
 
-    def _evaluate(self, step: int) -> dict[str, float]:
+    def _evaluate(self, step: int) -> Evaluation:
         started = time.perf_counter()
         with self._display.working("Evaluating", self._task.evaluation_tokens) as advance:
-            losses = self._learner.evaluate(step, advance)
+            evaluation = self._learner.evaluate(step, advance)
         self._pace.evaluation_seconds = time.perf_counter() - started
-        return losses
+        return evaluation
 
     def _is_sane(self, progress: Progress, loss: float | None) -> bool:
         """Whether the loss is low enough to count as learning. A custom model may start high."""

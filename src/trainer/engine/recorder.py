@@ -15,7 +15,8 @@ from trainer.engine.early_stopping import Standing, best_standing
 from trainer.host.environment import software_of
 from trainer.host.memory import peak_memory
 from trainer.reporting.card import model_card
-from trainer.reporting.outcome import has_same_validation, judge
+from trainer.reporting.collapse import collapse_of
+from trainer.reporting.outcome import has_same_validation, judge, warning_of
 from trainer.reporting.reporter import Reporter
 from trainer.reporting.scores import metrics_of
 from trainer.reporting.trackers import Trackers
@@ -48,6 +49,7 @@ class Recorder:
         self._start = start
         self._saved: Progress | None = None
         self._manifest_written = 0.0
+        self._has_collapsed = False
         self._writing = threading.Lock()
         self._declared = declared
         self.manifest = fresh
@@ -124,6 +126,11 @@ class Recorder:
         }
         self._folder.metrics.append(line)
         self.reporter.logged(line)
+        is_running = progress.step < (self.manifest.steps or 0)  # the end has its own warning
+        collapse = collapse_of(progress, progress.scores)
+        if collapse and is_running and not self._has_collapsed:
+            log.warning("%s", warning_of(collapse))
+            self._has_collapsed = True
         self.trackers.check()
         self.manifest.step = progress.step
         if time.monotonic() - self._manifest_written > _SECONDS_BETWEEN_MANIFESTS:
@@ -210,7 +217,8 @@ class Recorder:
                 probes = ("probe_loss", "initial_probe_loss")
                 result |= {name: getattr(progress, name) for name in probes}
             history = self.reporter.history
-            result["outcome"] = judge(self.manifest, result, history, progress.first_loss)
+            outcome = judge(self.manifest, result, history, progress.first_loss)
+            result["outcome"] = collapse_of(progress, scores) or outcome
             card = model_card(dataclasses.replace(self.manifest, result=result), self._declared)
             (folder / CARD).write_text(card, encoding="utf-8", errors="replace")
             result["card_sha256"] = files.sha256_file(folder / CARD)

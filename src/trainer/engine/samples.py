@@ -98,7 +98,7 @@ class Samples:
             self._is_on = False
             return None
         finally:
-            model.train()
+            model.train(self._task.objective.allows_dropout)
         if settings.report_samples:
             was_cut_short = time.monotonic() - started > seconds
             self._reporter.sampled(step, f"{text} […]" if was_cut_short else text)

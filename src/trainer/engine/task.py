@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainer.data.batch import Batch, MicroBatching
+from trainer.data.records.preference_batches import ReferenceBlock
 from trainer.data.records.questions import Question
 from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.engine.weights import TrainedWeights
@@ -130,6 +131,24 @@ class Task(ABC):
     def questions(self) -> Sequence[Question]:
         """The validation prompts to answer: all that are scored, or else a few to show."""
         return ()
+
+    @property
+    def reference_key(self) -> object:
+        """All that decides the values of `reference_blocks`, apart from the arithmetic."""
+        return None
+
+    def reference_blocks(
+        self, steps_done: int, check: Callable[[], None]
+    ) -> Sequence[ReferenceBlock]:
+        """What the model must score before it trains, for the steps after those.
+
+        Long work calls `check`, which raises if the run must stop.
+        """
+        return ()
+
+    def predicted_tokens(self, steps_done: int, last_step: int) -> float:
+        """The tokens that a reference and `Objective.for_whole_step` read, up to that step."""
+        return 0
 
     def resize(self, settings: Any) -> None:
         """Take the steps and size that a time budget chose, without reading the inputs again."""

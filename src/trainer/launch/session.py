@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import time
 from contextlib import suppress
+from typing import Any
 
 from trainer.distributed.group import ProcessGroup
 from trainer.engine.arithmetic import Arithmetic
@@ -11,6 +12,7 @@ from trainer.engine.compiling import naming_compile_failures
 from trainer.engine.learner import Learner
 from trainer.engine.loop import Loop
 from trainer.engine.recorder import Recorder
+from trainer.engine.reference import Reference
 from trainer.engine.samples import Samples
 from trainer.engine.task import Task
 from trainer.engine.validation_answers import ValidationAnswers
@@ -49,14 +51,27 @@ class Session:
         """Train from `start`. `found` is the manifest that was there when that was decided."""
         saved = start.checkpoint.files if start.checkpoint and self.group.is_rank_zero else ()
         with unchanged([*self.task.weights.hashed_files, *saved]):
-            learner = self._restored_learner(start)
-        recorder = Recorder(self.folder, start, self._manifest(), self.task.settings.declarations())
+            learner, manifest = self._new_learner(), self._manifest()
+            store, computing = self.folder.reference, self._computing(manifest)
+            reference = Reference(self.task, learner, store, computing)
+            if start.checkpoint:
+                if self.task.reference_key and self.group.is_rank_zero:
+                    self._claim(found)
+                reference.fill(start.step, self.display)  # while it has its first weights
+                self._restore(learner, start)
+        recorder = Recorder(self.folder, start, manifest, self.task.settings.declarations())
         samples = Samples(self.task, learner, recorder.reporter, self.stop.run_began)
         answers = ValidationAnswers(self.task, learner, self.group, recorder.reporter, self.display)
         loop = Loop(self.task, learner, recorder, samples, answers, self.stop, self.display)
+
+        def run(progress: Progress) -> None:
+            if not start.checkpoint:
+                reference.fill(0, self.display)
+            loop.run(progress)
+
         if not self.group.is_rank_zero:
             learner.state.on_rank_zero(lambda: None)
-            loop.run(self.group.broadcast(Progress()))
+            run(self.group.broadcast(Progress()))
             return
         recorder.recall(self.task.steps)  # long work, while a stop still takes effect at once
         with self.stop.when_checked(), monitor.sampling(devices.gpu_id(self.arithmetic.device)):
@@ -65,10 +80,11 @@ class Session:
             recorder.trackers.start(self.task.settings.trackers)
             self._start_the_clock()
             try:
-                loop.run(progress)
+                run(progress)
             except Stopped as stopped:
                 recorder.stopped(str(stopped))
-                if str(stopped) == TIME_LIMIT and recorder.manifest.step == start.step:
+                has_advanced = reference.has_advanced or recorder.manifest.step != start.step
+                if str(stopped) == TIME_LIMIT and not has_advanced:
                     log.warning("No step ended within --max-time. Raise it, or reruns stay here.")
                 raise
             except Exception as error:
@@ -90,12 +106,7 @@ class Session:
         if self.task.settings.overwrite:
             self.folder.clear(found)
             self.stop.how_to_continue = "To continue, give the command without --overwrite."
-        computing = dataclasses.asdict(self.arithmetic)
-        computing |= environment.what_decides_rounding(
-            recorder.manifest.environment,
-            self.task.weights.libraries,
-            portable=self.arithmetic.portable,
-        )
+        computing = self._computing(recorder.manifest)
         begun = []
         learner.state.on_rank_zero(
             lambda: begun.append(
@@ -107,7 +118,13 @@ class Session:
         )
         return begun[0]
 
-    def _restored_learner(self, start: Start) -> Learner:
+    def _computing(self, manifest: Manifest) -> dict[str, Any]:
+        """The arithmetic, and all else about this launch that can change rounding."""
+        return dataclasses.asdict(self.arithmetic) | environment.what_decides_rounding(
+            manifest.environment, self.task.weights.libraries, portable=self.arithmetic.portable
+        )
+
+    def _new_learner(self) -> Learner:
         is_on_cpu = self.arithmetic.device == "cpu"
         guard = MemoryGuard(self.task.settings.memory_limit if is_on_cpu else None)
 
@@ -120,15 +137,16 @@ class Session:
                 guard.check()
 
         with naming_compile_failures(compiles=self.arithmetic.compile):
-            learner = Learner(self.task, self.arithmetic, self.group, check)
-        if start.checkpoint:
-            with_optimizer = not (start.origin and start.origin["reset_optimizer"])
-            saved_by = start.checkpoint.manifest.settings["optimizer"]
-            if with_optimizer and saved_by != self.task.settings.optimizer:
-                log.warning("The checkpoint's optimizer is %s: its state is dropped.", saved_by)
-                with_optimizer = False
-            learner.state.load(start.checkpoint.path, with_optimizer=with_optimizer)
-        return learner
+            return Learner(self.task, self.arithmetic, self.group, check)
+
+    def _restore(self, learner: Learner, start: Start) -> None:
+        assert start.checkpoint
+        with_optimizer = not (start.origin and start.origin["reset_optimizer"])
+        saved_by = start.checkpoint.manifest.settings["optimizer"]
+        if with_optimizer and saved_by != self.task.settings.optimizer:
+            log.warning("The checkpoint's optimizer is %s: its state is dropped.", saved_by)
+            with_optimizer = False
+        learner.state.load(start.checkpoint.path, with_optimizer=with_optimizer)
 
     def _manifest(self) -> Manifest:
         settings, gpu = self.task.settings, devices.gpu_name(self.arithmetic.device)

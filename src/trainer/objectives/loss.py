@@ -12,11 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainer.data.batch import IGNORED, Batch, SharedRows
+from trainer.distributed.group import ProcessGroup
 from trainer.models.kernels import packing
 from trainer.models.to_device import to_device
 from trainer.objectives.fast_paths import FastPaths
 from trainer.objectives.head import Head
-from trainer.objectives.objective import CROSS_ENTROPY, CrossEntropy, Objective
+from trainer.objectives.objective import CROSS_ENTROPY, CrossEntropy, Metrics, Objective
 from trainer.objectives.router import RouterLoss, Routing, outputs_router_logits
 from trainer.progress import Advance
 
@@ -46,6 +47,7 @@ class ModelLoss:
         self.head: Head | None = None
         self.packs = False
         self._keeps_casts = True
+        self._totals: Tensor | None = None  # the objective's, since `forget_metrics`
         self._has_routers = outputs_router_logits(model)
         if known:
             self.head = Head.of(model) if known.fuses_head else None
@@ -78,6 +80,7 @@ class ModelLoss:
         """
         exact = copy.copy(self)
         exact._dtype = self._dtype if self._is_our_own else torch.float32
+        exact._totals = None
         return exact
 
     def summed_loss(self, batch: Batch, factor: float | None = None) -> Tensor:
@@ -99,7 +102,23 @@ class ModelLoss:
         log_probs = self._log_probs(outputs, targets)
         if not batch.trained_tokens:  # an idle rank still takes part in the backward pass
             return log_probs.sum(), routing
+        if (totals := self._objective.totals(log_probs.detach(), batch)) is not None:
+            self._totals = totals if self._totals is None else self._totals + totals
         return self._objective.summed_loss(log_probs, batch), routing
+
+    def forget_metrics(self) -> None:
+        self._totals = None
+
+    def metrics(self, group: ProcessGroup) -> Metrics:
+        """The objective's metrics over all ranks' losses since `forget_metrics`."""
+        if not (count := self._objective.num_totals):
+            return {}
+        own = [0.0] * count if self._totals is None else self._totals.tolist()
+        return self._objective.metrics([*map(sum, group.all_gather(*own))])
+
+    def row_sums(self, batch: Batch) -> Tensor:
+        """The log-probability of each row's answer."""
+        return self._objective.row_sums(self.log_probs(batch), batch)
 
     def expert_choices(self, batch: Batch, router: RouterLoss) -> Tensor:
         """How often the routers choose each expert for this micro-batch."""

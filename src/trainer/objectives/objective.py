@@ -2,21 +2,43 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, final
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, ClassVar, Protocol, final
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
     from trainer.data.batch import Batch
+    from trainer.distributed.group import ProcessGroup
+
+Metrics = dict[str, float | None]
+
+
+class Predictor(Protocol):
+    """The model as it is now, with no gradient or dropout. All ranks use it together."""
+
+    @property
+    def group(self) -> "ProcessGroup": ...
+
+    def row_log_probs(self, batches: Sequence["Batch"]) -> "NDArray[np.float64]":
+        """`Objective.row_sums` of this rank's micro-batches, one after another."""
 
 
 class Objective(ABC):
     """A loss function of the trained tokens' log-probabilities.
 
     A step's loss is the sum of `summed_loss` over its micro-batches, divided by the sum of `count`.
-    A row is never split between micro-batches, so the loss may be any differentiable function of a
-    row's log-probabilities. It must not couple rows, or it would depend on the split.
+    An example is never split between micro-batches, so the loss may be any differentiable function
+    of its rows' log-probabilities. What couples examples belongs in `for_whole_step`.
     """
+
+    rows_per_example: ClassVar[int] = 1
+    allows_dropout: ClassVar[bool] = True
+    num_totals: ClassVar[int] = 0  # the length of `totals`
+    # The metrics that an evaluation reports too. The first chooses best/, by its highest value.
+    scores: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def summed_loss(self, log_probs: "Tensor", batch: "Batch") -> "Tensor":
@@ -33,6 +55,22 @@ class Objective(ABC):
     def worst_sane_loss(self, vocab_size: int) -> float:
         """The loss above which a run counts as diverging, if it stays there."""
         return math.inf
+
+    def for_whole_step(self, batches: Iterable["Batch"], predictor: Predictor) -> Iterable["Batch"]:
+        """This rank's micro-batches of a step or an evaluation, with what depends on them all."""
+        return batches
+
+    def row_sums(self, log_probs: "Tensor", batch: "Batch") -> "Tensor":
+        """The log-probability of each row's answer."""
+        raise NotImplementedError
+
+    def totals(self, log_probs: "Tensor", batch: "Batch") -> "Tensor | None":
+        """Sums over one micro-batch, which are added up over all for `metrics`."""
+        return None
+
+    def metrics(self, totals: Sequence[float]) -> Metrics:
+        """What a line of metrics.jsonl has besides the loss."""
+        return {}
 
 
 @final

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trainer.settings.layers import Resolved
+from trainer.settings.preferences import PreferenceSettings
 from trainer.settings.records import BaseModelSettings, RecordSettings
 from trainer.settings.training import TrainSettings
 
@@ -32,6 +33,10 @@ class Pipeline:
     @property
     def starts_from_a_model(self) -> bool:
         return issubclass(self.settings, BaseModelSettings)
+
+    @property
+    def trains_on_preferences(self) -> bool:
+        return issubclass(self.settings, PreferenceSettings)
 
     @property
     def trains_on_records(self) -> bool:

@@ -12,6 +12,7 @@ _MODULES = (
     "trainer.pipelines.sft",
     "trainer.pipelines.instruct",
     "trainer.pipelines.lora",
+    "trainer.pipelines.dpo",
 )
 
 PIPELINES: dict[str, Pipeline] = {

@@ -70,7 +70,8 @@ class Probe:
         )
         set_up_torch(arithmetic, task.settings.memory_limit)
         self._vocab_size = min(task.vocab_size, _MOST_HEAD_VALUES // max(1, footprint.width))
-        model = task.weights.build_stand_in(task.settings, self._vocab_size).train()
+        model = task.weights.build_stand_in(task.settings, self._vocab_size)
+        model.train(task.objective.allows_dropout)
         strategy = ParallelStrategy(model, ProcessGroup(), arithmetic.device)
         dtype = getattr(torch, arithmetic.dtype)
         self._has_router_loss = RouterLoss.of(model) is not None
@@ -115,7 +116,7 @@ class Probe:
             for batch in self._task.batches(step, micro_batching):
                 size, targets = self._vocab_size, batch.targets
                 targets = np.where(targets == IGNORED, IGNORED, targets % size)
-                yield Batch(batch.inputs % size, targets, batch.row_lengths)
+                yield dataclasses.replace(batch, inputs=batch.inputs % size, targets=targets)
 
     def _train(self, batch: Batch) -> tuple[float, int]:
         started = self._clock.reset()

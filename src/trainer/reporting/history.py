@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from trainer.runs.folder import RunFolder, is_reading
 
+_OF_PREFERENCES = ("reward_accuracy", "reward_margin", "chosen_log_prob", "rejected_log_prob")
 _MAX_POINTS = 800
 _MAX_SAMPLES = 6
 _MAX_ANSWERED_STEPS = 50
@@ -74,6 +75,7 @@ class History:
     def add_step(self, line: dict[str, Any]) -> None:
         self.last_step = line
         names = ("loss", "train_loss", "epoch_loss", "probe_loss", *_of_validation(line))
+        self._add(line, *_OF_PREFERENCES)
         self._add(line, *names, "learning_rate", "grad_norm", "tokens_per_second")
 
     def add_reading(self, line: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from trainer.reporting.history import History, is_measure
 from trainer.runs.manifest import Manifest
 from trainer.runs.schemas import Outcome
+from trainer.settings.preferences import PreferenceSettings
 
 
 class _Margin(NamedTuple):
@@ -72,12 +73,13 @@ def warning_of(outcome: Outcome | None) -> str | None:
 
 
 def has_same_validation(origin: Mapping[str, Any], run: Manifest) -> bool:
-    """Whether a run is evaluated on the same batches as the checkpoint that it began from."""
+    """Whether a run is evaluated on the same batches and loss as its first checkpoint was."""
 
     def batches(settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         iterations = settings.get("eval_iters")  # without it, all records are scored
         windows = iterations and (iterations, settings["batch_size"])
-        return inputs.get("val_data"), inputs.get("data_weights"), settings["seq_len"], windows
+        data = inputs.get("val_data"), inputs.get("data_weights")
+        return data, settings["seq_len"], windows, PreferenceSettings.loss_recipe(settings)
 
     return batches(origin["settings"], origin["inputs"]) == batches(run.settings, run.inputs)
 

@@ -35,6 +35,11 @@ _LOSSES = {
     "val_loss": "validation",
     "probe_loss": "probe",
 }
+_OF_PREFERENCES = {
+    "Reward accuracy": {"reward_accuracy": "training", "val_reward_accuracy": "validation"},
+    "Reward margin": {"reward_margin": "training", "val_reward_margin": "validation"},
+    "Log-probability of an answer": {"chosen_log_prob": "chosen", "rejected_log_prob": "rejected"},
+}
 _CHARTS = {
     "Learning rate": {"learning_rate": "learning rate"},
     "Gradient norm": {"grad_norm": "before clipping"},
@@ -91,8 +96,10 @@ def _curves_by_chart(history: History) -> dict[str, dict[str, str]]:
         for name in history.curves
         if name.startswith("val_loss/")
     }
-    scores = {f"Validation {name[len('val_') :]}": {name: "score"} for name in scored(history)}
-    return {"Loss": _LOSSES | of_sources, **scores, **_CHARTS}
+    own = _OF_PREFERENCES if "reward_accuracy" in history.curves else {}
+    others = [name for name in scored(history) if not any(name in chart for chart in own.values())]
+    scores = {f"Validation {name[len('val_') :]}": {name: "score"} for name in others}
+    return {"Loss": _LOSSES | of_sources, **own, **scores, **_CHARTS}
 
 
 def _answers(run: Manifest, history: History) -> list[dict[str, str]]:

@@ -34,10 +34,12 @@ class Progress:
     loss: float | None = None
     grad_norm: float | None = None
     learning_rate: float = 0.0
+    metrics: dict[str, float | None] = field(default_factory=dict)  # the objective's own
     is_reported: bool = True
     val_loss: float | None = None
     initial_val_loss: float | None = None  # before step 1, if the model was pretrained
     first_loss: float | None = None  # of step 1, before any update
+    first_metrics: dict[str, float | None] = field(default_factory=dict)
     probe_loss: float | None = None
     initial_probe_loss: float | None = None
     epoch_loss_sum: float = 0.0
@@ -45,7 +47,7 @@ class Progress:
     bad_steps: int = 0  # consecutive
     loss_scale: float | None = None
     steps_at_scale: int = 0
-    # The metrics of generated answers, by name: at the last evaluation, and before step 1.
+    # The scores of generated answers and of the objective: at the last evaluation, and at first.
     scores: dict[str, float | None] = field(default_factory=dict)
     initial_scores: dict[str, float | None] = field(default_factory=dict)
     # For --patience: the first metric and the loss of the best evaluation, and how many followed.

@@ -42,6 +42,7 @@ class RunFolder:
         self.events = Journal(path / "events.jsonl")
         # Times, memory and samples. They differ between equal runs, so stay out of the metrics.
         self.readings = Journal(path / ".readings.jsonl")
+        self.reference = Journal(path / ".reference.jsonl")  # `engine/reference.py`
         self.report = path / "report.html"
         self.lock = RunLock(path)
         # Marks the folder as a replay's, which a later replay may clear.
@@ -104,6 +105,7 @@ class RunFolder:
     def _written_through(self, trains: bool) -> Iterator[Path]:
         """The paths that a run opens for writing, or writes below. It replaces other files."""
         yield from (self.metrics.path, self.events.path, self.readings.path, self.lock.path)
+        yield self.reference.path
         yield from (*self.path.glob(".*.partial"), *self.path.glob(".*.replaced"))
         if trains:
             yield from (self.model, self.best)
@@ -169,6 +171,7 @@ class RunFolder:
         for path in (
             *([] if board.is_symlink() else board.glob(f"events.*{EVENT_FILE_SUFFIX}")),
             *([self.report] if self.has_own_report() else []),
+            self.reference.path,
             *(self.readings.path, self.metrics.path, self.events.path, self.path / MANIFEST),
         ):
             self.lock.require()

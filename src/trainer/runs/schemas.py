@@ -152,7 +152,7 @@ class _Export(TypedDict):
 
 
 class Outcome(TypedDict):
-    verdict: str  # ok, worse_than_start or past_best
+    verdict: str  # ok, worse_than_start, past_best or collapsed
     problem: str | None
     advice: str | None
 
@@ -249,6 +249,8 @@ class _Progress(TypedDict):
     step: _Count
     tokens: _Count
     is_reported: bool
+    metrics: NotRequired[_Scores]
+    first_metrics: NotRequired[_Scores]
     scores: NotRequired[_Scores]
     initial_scores: NotRequired[_Scores]
     evaluations_without_gain: NotRequired[_Count]

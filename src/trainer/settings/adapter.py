@@ -1,10 +1,12 @@
 """The settings for training a LoRA adapter on a frozen model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from trainer.errors import InputError
 from trainer.settings import values as v
-from trainer.settings.declare import Kind, Settings, setting
+from trainer.settings.declare import Kind, Settings, When, setting, when_set_to
 from trainer.settings.training import ADAPTER_TYPES, TrainSettings
 from trainer.settings.versions import revised
 
@@ -132,6 +134,29 @@ class AdapterSettings(WeightsSettings, TrainSettings):
                 "--parallel fsdp shards plain resident weights, not streamed or quantised ones.",
                 "Pass --parallel ddp.",
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneChoiceSettings(AdapterSettings):
+    """The settings of a pipeline that trains an adapter or all weights."""
+
+    GROUP = "Model"
+    APPLIES: ClassVar[Mapping[str, When | None]] = dict.fromkeys(
+        AdapterSettings.declarations().keys() - TrainSettings.declarations().keys(),
+        when_set_to("tune", "lora"),
+    )
+
+    tune: str = setting(
+        "lora", v.choice("lora", "full"), Kind.RECIPE, "Train a LoRA adapter, or all weights."
+    )
+
+    @property
+    def trains_adapter(self) -> bool:
+        return self.tune != "full"
+
+    @property
+    def shape_names(self) -> tuple[str, ...]:
+        return ("tune", *ADAPTER_SHAPE)
 
 
 @dataclass(frozen=True, kw_only=True)

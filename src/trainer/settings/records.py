@@ -70,7 +70,11 @@ class RecordSettings(ReadSettings):
         None, v.FIELD, Kind.INPUT, "The prompt's field: a name, or a column number from 1."
     )
     response_field: str | None = setting(
-        None, v.FIELD, Kind.INPUT, "The response's field: a name, or a column number from 1."
+        None,
+        v.FIELD,
+        Kind.INPUT,
+        "The field of the response, or of a pair's chosen one: a name, or a column number from 1.",
+        aliases=("chosen_field",),
     )
     prompt_template: str | None = setting(
         None,
@@ -119,6 +123,18 @@ class RecordSettings(ReadSettings):
             _field_template("prompt", self.prompt_template, self.prompt_field),
             _field_template("response", self.response_template, self.response_field),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceFieldSettings(RecordSettings):
+    GROUP = "Reading files"
+
+    rejected_field: str | None = setting(
+        None, v.FIELD, Kind.INPUT, "The field of a pair's rejected answer; see --chosen-field."
+    )
+    label_field: str | None = setting(
+        None, v.FIELD, Kind.INPUT, "The field that labels an answer as good or bad, for KTO."
+    )
 
 
 def _field_template(side: str, template: str | None, field: str | None) -> FieldTemplate | None:
@@ -179,7 +195,7 @@ class TuneSettings(
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectSettings(RecordSettings, TokenSettings, TemplateSettings, BaseModelSettings):
+class InspectSettings(PreferenceFieldSettings, TokenSettings, TemplateSettings, BaseModelSettings):
     data: Sources | None = setting(
         None, SOURCES, Kind.FREE, "The records, in place of FILE. It may repeat."
     )

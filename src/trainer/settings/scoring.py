@@ -64,8 +64,8 @@ class AnswerSettings(Settings):
         None,
         v.PATH,
         Kind.FREE,
-        "Also score this model on the same records. base is the model that the run began from.",
-        applies=_WHEN_ANSWERING,
+        "Also score this model on the same records; for pairs, it is the reference. base is the "
+        "model that the run began from.",
     )
     max_new_tokens: int = setting(
         256, v.integer(), Kind.FREE, "The most tokens of an answer.", applies=_WHEN_ANSWERING

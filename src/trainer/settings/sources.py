@@ -18,7 +18,12 @@ MAX_SOURCES = 1000
 Sources = str | list[str | dict[str, str]]
 
 _NAMES_OF_NO_FILE = ("hf:", "builtin:")
-_ALIASES = {"file": "path", "data": "path", "format": "data_format"}
+_ALIASES = {
+    "file": "path",
+    "data": "path",
+    "format": "data_format",
+    "chosen_field": "response_field",
+}
 _OWN_KEYS = {
     "path": v.PATH,
     "name": v.ADAPTER_NAME,
@@ -30,7 +35,7 @@ _OWN_KEYS = {
 _READING_KEYS = (
     *("encoding", "data_format", "header", "skip_bad_records", "text_field"),
     *("prompt_field", "response_field", "prompt_template", "response_template", "system"),
-    *("train_on", "min_tokens", "max_examples"),
+    *("train_on", "min_tokens", "max_examples", "rejected_field", "label_field"),
 )
 # A source that gives one of a pair does not inherit the other from the command.
 _EITHER = (("prompt_field", "prompt_template"), ("response_field", "response_template"))
@@ -186,7 +191,7 @@ def _as_map(item: Mapping[str, object]) -> dict[str, str]:
     for key, value in item.items():
         if isinstance(value, list | dict):
             raise ValueError(f"sources with one value for {key}, in quotes if it has braces")
-        name = _ALIASES.get(key, key.replace("-", "_"))
+        name = _ALIASES.get(plain := key.replace("-", "_"), plain)
         if name in texts:
             raise ValueError(f"sources with one {name} each")
         if value is not None:

@@ -12,7 +12,7 @@ from trainer.settings.common import config_file, json_switch, remote_code_switch
 from trainer.settings.custom import FACTORY, FactorySettings
 from trainer.settings.declare import Kind, Settings, When, setting
 from trainer.settings.image import volume
-from trainer.settings.records import HubSettings, RecordSettings
+from trainer.settings.records import HubSettings, PreferenceFieldSettings
 from trainer.settings.scoring import METRICS, AnswerSettings
 from trainer.settings.sources import SOURCES, Sources
 from trainer.settings.text import TextSettings
@@ -196,7 +196,7 @@ class SampleSettings(InferenceSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(InferenceSettings, AnswerSettings, RecordSettings):
+class EvalSettings(InferenceSettings, AnswerSettings, PreferenceFieldSettings):
     data: Sources | None = setting(
         None, SOURCES, Kind.FREE, "Prepared tokens, text or records; by default the run's own data."
     )

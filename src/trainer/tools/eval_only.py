@@ -1,5 +1,6 @@
 """--eval-only: a run's own evaluation, on its saved model, with no change to its folder."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import Any
 
 from trainer.data.batch import MicroBatching
 from trainer.data.mixing import mean_losses
+from trainer.distributed.group import ProcessGroup
 from trainer.engine.task import Context, Task
 from trainer.errors import InputError
 from trainer.launch.recorded import located, with_shape_of
 from trainer.models.lookup import find_model
+from trainer.models.source import ModelSource
 from trainer.pipelines.pipeline import Pipeline
 from trainer.progress import Display
 from trainer.runs.manifest import Manifest
@@ -40,9 +43,7 @@ def evaluate_only(
         import torch
 
         from trainer.host.limits import usable_cores
-        from trainer.objectives.loss import ModelLoss
         from trainer.planning.arithmetic import choose_device
-        from trainer.tools.loading import open_model
 
         device = choose_device(resolved, {})
         torch.set_num_threads(settings.threads or usable_cores())
@@ -52,16 +53,48 @@ def evaluate_only(
         task = pipeline.task(resolved, Context(device, cache, found, {}, inputs, display))
         if is_own_data:
             _check_validation(task, resolved, run, path)
-        base, adapter = task.weights.source or found, found if found.is_adapter else None
-        model, fast_paths = open_model(base, adapter, settings, device, task.settings.seq_len)
-        model_loss = ModelLoss(model, torch.float32, task.longest_row, fast_paths, task.objective)
         tokens = settings.tokens_per_pass or settings.batch_size * task.settings.seq_len
-        with display.working("Evaluating", task.evaluation_tokens) as advance:
-            totals = {
-                name: model_loss.watched_total(batches, advance)
-                for name, batches in task.evaluation(MicroBatching(tokens), run.step).items()
-            }
-    return {"model": str(found.path), **mean_losses(totals)}
+        return {"model": str(found.path)} | _evaluate(
+            task, found, device, MicroBatching(tokens), display
+        )
+
+
+def _evaluate(
+    task: Task, found: ModelSource, device: str, micro_batching: MicroBatching, display: Display
+) -> dict[str, float | None]:
+    """The saved model's losses and scores. A reference model goes first, and is then freed."""
+    import torch
+
+    from trainer.engine.predictor import ModelPredictor
+    from trainer.engine.reference import compute_reference
+    from trainer.objectives.loss import ModelLoss
+    from trainer.tools.loading import open_model
+
+    source, objective, group = task.weights.source or found, task.objective, ProcessGroup()
+
+    def opened(base: ModelSource, adapter: ModelSource | None) -> ModelLoss:
+        model, fast_paths = open_model(base, adapter, task.settings, device, task.settings.seq_len)
+        return ModelLoss(model, torch.float32, task.longest_row, fast_paths, objective)
+
+    if blocks := task.reference_blocks(task.steps, lambda: None):
+        reference = ModelPredictor(opened(source, source.adapter).row_sums, group)
+        with display.working("Computing the reference", len(blocks)) as advance:
+            for block in blocks:
+                compute_reference(block, reference, micro_batching)
+                advance(1)
+        del reference
+        gc.collect()
+    is_on_source = found.is_adapter or source.is_custom
+    model_loss = opened(source if is_on_source else found, found if found.is_adapter else None)
+    predictor = ModelPredictor(model_loss.row_sums, group)
+    assert found.manifest
+    with display.working("Evaluating", task.evaluation_tokens) as advance:
+        totals = {
+            name: model_loss.watched_total(objective.for_whole_step(batches, predictor), advance)
+            for name, batches in task.evaluation(micro_batching, found.manifest.step).items()
+        }
+    metrics = model_loss.metrics(group) if totals else {}
+    return {**mean_losses(totals), **{f"val_{name}": own for name, own in metrics.items()}}
 
 
 def _check_validation(

@@ -2,15 +2,19 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.data.readers.data_sources import DataSource
 from trainer.data.readers.finding import Finder
-from trainer.data.records.examples import ID_BITS, TRAINED, Examples, read_examples
+from trainer.data.records.examples import ID_BITS, REJECTED, TRAINED, Examples
 from trainer.data.records.joint_report import joint_report
-from trainer.data.records.reader import RECORDS
+from trainer.data.records.preference_shape import Form
+from trainer.data.records.reader import RECORDS, RecordReader
 from trainer.data.records.splitting import RecordSources, overlap_warning
 from trainer.data.records.template_tokens import markers
+from trainer.data.records.tokenising import read_examples
 from trainer.data.records.tokenizers import (
     for_records,
     own_tokenizer,
@@ -24,6 +28,7 @@ from trainer.data.tokens.tokenizer import Ids, Tokenizer
 from trainer.errors import InputError
 from trainer.models.lookup import find_base, find_model
 from trainer.progress import Display
+from trainer.settings.preferences import PREFERENCE_SEQ_LEN
 from trainer.settings.records import InspectSettings
 from trainer.storage.volumes import cache_folder
 
@@ -51,15 +56,17 @@ def inspect(settings: InspectSettings, display: Display) -> dict[str, Any]:
         read = [read_examples(reader, tokenizer, seq_len, cache) for reader in sources.readers]
         train, val = read[: len(data.train)], read[len(data.train) :]
         added.note_unused((examples.distinct_ids() for examples in train), notes.append)
-        shown = [
-            _spans(row, tokenizer)
-            for examples in train
-            for index in range(min(settings.examples, len(examples)))
-            for row in examples.rows(index)
-        ]
+        shown = [_spans(row, tokenizer) for row in _first_rows(train, settings.examples)]
+        length = sequence_length(base, settings.seq_len, PREFERENCE_SEQ_LEN)
+        try:
+            as_dpo = _as_preferences(sources.train, tokenizer, length, cache, settings.examples)
+        except InputError as error:
+            as_dpo = None
+            notes.append(f"`trainer dpo` would refuse this: {error}")
     for reader, examples in zip(sources.readers, read, strict=True):
         prefix = f"{reader.name}: " if len(read) > 1 else ""
         notes += [prefix + warning for warning in examples.report.warnings]
+    notes += [f"For `trainer dpo`: {warning}" for warning in (as_dpo or {}).get("warnings", ())]
     notes += filter(None, [overlap_warning([own.keys for own in train], [own.keys for own in val])])
     report = joint_report([examples.report for examples in train])
     shares = data.shares(list(map(len, train)))
@@ -75,7 +82,40 @@ def inspect(settings: InspectSettings, display: Display) -> dict[str, Any]:
         ],
         "val_sources": [_facts(*pair) for pair in zip(data.separate_val, val, strict=True)],
         "examples": shown,
+        **({"preferences": as_dpo} if as_dpo else {}),
     }
+
+
+def _as_preferences(
+    readers: Sequence[RecordReader],
+    tokenizer: Tokenizer,
+    seq_len: int,
+    cache: Path,
+    num_shown: int,
+) -> dict[str, Any] | None:
+    """The sources as `trainer dpo` reads them, if they all hold pairs or labelled answers."""
+    forms = {reader.found_form() for reader in readers}
+    if Form.ANSWERS in forms:
+        return None
+    form = Form.LABELLED if Form.LABELLED in forms else Form.PAIRS
+    read = [read_examples(reader.reading(form), tokenizer, seq_len, cache) for reader in readers]
+    report = joint_report([examples.report for examples in read])
+    return {
+        "form": form.value,
+        **dataclasses.asdict(report),
+        "examples": [_spans(row, tokenizer) for row in _first_rows(read, num_shown)],
+        "are_rejected": [bool(row[0] & REJECTED) for row in _first_rows(read, num_shown)],
+    }
+
+
+def _first_rows(read: Sequence[Examples], count: int) -> list[Ids]:
+    """The rows of so many examples of each source."""
+    return [
+        row
+        for examples in read
+        for index in range(min(count, len(examples)))
+        for row in examples.rows(index)
+    ]
 
 
 def _facts(source: DataSource, examples: Examples) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Conversation:
     unused_keys: dict[str, None] = field(default_factory=dict)  # of turns, as an ordered set
     without_system: list[Message] | None = None  # its turns before --system was added
     columns: Mapping[str, object] = field(default_factory=dict)  # the record as its file has it
+    rejected: "Conversation | None" = None  # the other side, if it is read as a preference pair
 
     def add(self, role: str, content: str) -> None:
         self.messages.append({"role": role, "content": content})
@@ -74,6 +75,11 @@ class Conversation:
             for index, message in enumerate(self.messages)
             if message["role"] == "assistant" and index > 0 and index not in self.untrained
         ]
+
+    @property
+    def prompt(self) -> list[Message]:
+        """The turns before the first answer to train."""
+        return self.messages[: min(self.answers(), default=len(self.messages))]
 
     def ends_with_an_answer(self) -> bool:
         """Whether the last turn is the assistant's, and is not blank."""

@@ -39,7 +39,17 @@ def chosen_field(fields: Fields) -> str | None:
 
 
 def is_transcript(value: object) -> bool:
-    return isinstance(value, str) and value.startswith("\n\nHuman:")
+    """Whether it is a chat in one text. A table may have lost the line breaks that open one."""
+    if not isinstance(value, str):
+        return False
+    is_trimmed = value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
+    return is_trimmed or value.startswith("\n\nHuman:")
+
+
+def read_transcript(text: str, name: str) -> Conversation:
+    _, *pieces = _SPEAKER.split(f"\n\n{text.lstrip()}")
+    turns = zip(pieces[::2], pieces[1::2], strict=True)
+    return read_turns([{"role": role, "content": text} for role, text in turns], name)
 
 
 def read_pair(fields: Fields, name: str, prompt: Conversation) -> Pair:
@@ -69,9 +79,7 @@ def _read_answer(fields: Fields, name: str, prompt: Conversation) -> Conversatio
         fields.peek(name)
     ):
         return read_answer(fields, name)
-    _, *pieces = _SPEAKER.split(as_text(fields.get(name), name))
-    turns = zip(pieces[::2], pieces[1::2], strict=True)
-    return read_turns([{"role": role, "content": text} for role, text in turns], name)
+    return read_transcript(as_text(fields.get(name), name), name)
 
 
 def _after(prompt: Conversation, answer: Conversation) -> Conversation:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from trainer.data.records.encoder import strip_end_tokens
-from trainer.data.records.examples import content_key
 from trainer.data.records.messages import Conversation, Message
 from trainer.data.records.reader import Findings, RecordReader
 from trainer.data.records.shapes import Record
@@ -52,7 +51,7 @@ def read_questions(
         if record is None:
             continue
         strip_end_tokens(record, ends)
-        if record.false_label or (keys is not None and content_key(record) not in keys):
+        if record.false_label or (keys is not None and reader.key_of(record) not in keys):
             continue
         messages, reference = record.messages, None
         if answers := record.answers() if messages[-1]["role"] == "assistant" else []:

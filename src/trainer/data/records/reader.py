@@ -1,7 +1,10 @@
 """Reads the records of --data one at a time, and reports or counts the broken ones."""
 
+import copy
 import dataclasses
+import hashlib
 import itertools
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +17,8 @@ from trainer.data.readers.finding import Finder
 from trainer.data.readers.rows import Row, read_rows
 from trainer.data.readers.sources import Source, total_size
 from trainer.data.records.marks import are_verdicts, is_true_or_false, read_label
-from trainer.data.records.messages import Conversation
+from trainer.data.records.messages import Conversation, gist
+from trainer.data.records.preference_shape import Form, PreferenceShape, form_of
 from trainer.data.records.shapes import (
     Record,
     Shape,
@@ -27,11 +31,15 @@ from trainer.data.records.turns import holds_turns
 from trainer.data.records.unused import file_notes, lost_fields
 from trainer.errors import BadRecordError, InputError
 from trainer.progress import Advance, Display
-from trainer.settings.records import RecordSettings
+from trainer.settings.records import PreferenceFieldSettings, RecordSettings
 from trainer.settings.text import RECORD_SUFFIXES
 
-DEMO = "builtin:lighthouse"  # model-written questions and answers
-RECORDS = DataKind(RECORD_SUFFIXES, {DEMO: str(Path(__file__).with_name("lighthouse.jsonl"))})
+# Model-written: questions with answers, and preference pairs.
+_BUILTIN = {
+    f"builtin:{name}": str(Path(__file__).with_name(f"{name}.jsonl"))
+    for name in ("lighthouse", "brevity")
+}
+RECORDS = DataKind(RECORD_SUFFIXES, _BUILTIN)
 _MOST_PROBLEMS_SHOWN = 3
 _MOST_FIELDS_SHOWN = 30
 _MOST_LABELS_READ_AHEAD = 100_000
@@ -57,14 +65,18 @@ def holds_records(name: str) -> bool:
     """Whether `name` is a source of records, as opposed to text files."""
     path = Path(name)
     found = [Source(str(file)) for file in path.rglob("*")] if path.is_dir() else [Source(name)]
-    return name == DEMO or any(
+    return name in _BUILTIN or any(
         source.is_hub or source.suffix in RECORD_SUFFIXES for source in found
     )
 
 
 class RecordReader:
     def __init__(
-        self, source: DataSource | str, settings: RecordSettings, display: Display
+        self,
+        source: DataSource | str,
+        settings: RecordSettings,
+        display: Display,
+        form: Form = Form.ANSWERS,
     ) -> None:
         """Read a source that was found, or the one at a path."""
         if isinstance(source, str):
@@ -72,13 +84,42 @@ class RecordReader:
         self.name = source.path
         self.settings = source.reading(settings)
         self._display = display
-        self.sources = source.files
+        self.sources, self.form = source.files, form
+
+    def reading(self, form: Form) -> "RecordReader":
+        """A reader of the same source in that form."""
+        other = copy.copy(self)
+        other.form = form
+        return other
 
     def fingerprint(self) -> list[object]:
         """Everything that decides which records are read, for a cache key."""
-        chosen = [getattr(self.settings, name) for name in RecordSettings.declarations()]
+        given = self.settings.as_dict()
+        chosen = [given.get(name) for name in PreferenceFieldSettings.declarations()]
         sources = [[source.name, source.fingerprint(), source.options] for source in self.sources]
-        return [*sources, *chosen]
+        return [*sources, *chosen, self.form.value]
+
+    def key_of(self, record: Record) -> int:
+        """The hash that decides whether a record is held out, under any --system.
+
+        For preferences it is of the prompt alone, so that all answers to one stay together.
+        """
+        content: object = record
+        if isinstance(record, Conversation):
+            content = [record.without_system or record.messages, record.tools]
+            if self.form is not Form.ANSWERS:
+                content = [gist(turn) for turn in record.prompt if turn["role"] != "system"]
+        digest = hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=8)
+        return int.from_bytes(digest.digest())
+
+    def found_form(self) -> Form:
+        """What the first record seems to hold. Any error is left for `read` to report."""
+        with suppress(InputError, BadRecordError):
+            file = _File(self.sources[0], self.settings, Findings(), needs_answers=True)
+            for _, row in file.rows(lambda _: None, lambda _: None):
+                assert isinstance(self.settings, PreferenceFieldSettings)
+                return form_of(Fields(row), self.settings)
+        return Form.ANSWERS
 
     def read(
         self, use: Callable[[Record], T], findings: Findings, *, needs_answers: bool = True
@@ -90,6 +131,8 @@ class RecordReader:
         with self._display.working("Reading records", total_size(self.sources)) as advance:
             for source in self.sources:
                 file = _File(source, self.settings, findings, needs_answers=needs_answers)
+                if self.form is not Form.ANSWERS:
+                    file = _PreferenceFile(source, self.settings, findings, self.form)
                 for where, row in file.rows(advance, findings.notes.append):
                     try:
                         record = file.record(row)
@@ -118,8 +161,7 @@ class _File:
         return read_rows(self._source, self._settings, advance, header_hints(self._settings), note)
 
     def record(self, row: object) -> Record:
-        fields = Fields({"messages": row} if isinstance(row, list) and holds_turns(row) else row)
-        findings = self._findings
+        fields, findings = self._fields(row), self._findings
         if (shape := self._shape) is None:
             shape = self._shape = self._find_shape(fields, self._settings)
             findings.shapes[shape.name] = None
@@ -138,6 +180,9 @@ class _File:
             findings.unused_fields |= dict.fromkeys(fields.unread())
         return record
 
+    def _fields(self, row: object) -> Fields:
+        return Fields({"messages": row} if isinstance(row, list) and holds_turns(row) else row)
+
     def _conversation(self, fields: Fields, shape: Shape) -> Conversation:
         record = read_conversation(fields, shape)
         # Beside a field such as `label_text`, a label of 0 is a class and says nothing of quality.
@@ -149,6 +194,9 @@ class _File:
                 and self._judges_answers(name, shape)
             ),
         )
+        return self._with_system(record)
+
+    def _with_system(self, record: Conversation) -> Conversation:
         system = as_text(self._settings.system, "--system")
         if not system.strip():
             return record
@@ -182,3 +230,29 @@ class _File:
         self._findings.broken += 1
         if len(self._findings.problems) < _MOST_PROBLEMS_SHOWN:
             self._findings.problems.append(problem)
+
+
+class _PreferenceFile(_File):
+    """Makes pairs or labelled answers of the rows of one file."""
+
+    def __init__(
+        self, source: Source, settings: RecordSettings, findings: Findings, form: Form
+    ) -> None:
+        super().__init__(source, settings, findings, needs_answers=True)
+        self._form = form
+        self._found: PreferenceShape | None = None
+
+    def _fields(self, row: object) -> Fields:
+        fields = super()._fields(row)
+        if self._found is None:
+            assert isinstance(self._settings, PreferenceFieldSettings)
+            found = self._found = PreferenceShape(fields, self._settings, self._form)
+            self._find_shape = lambda fields, settings: found.shape
+        return self._found.renamed(fields)
+
+    def _conversation(self, fields: Fields, shape: Shape) -> Conversation:
+        assert self._found
+        read = self._found.read(fields)
+        record = self._with_system(read)
+        record.rejected = read.rejected and self._with_system(read.rejected)
+        return record

@@ -1,21 +1,23 @@
 """Subsets of the examples: split for validation, and packed into micro-batches."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from trainer.data.batch import IGNORED, Batch
 from trainer.data.order import Indices, spread
-from trainer.data.records.examples import ID_BITS, TRAINED, Examples
+from trainer.data.records.examples import ID_BITS, REJECTED, TRAINED, Examples
 from trainer.data.tokens.tokenizer import Ids
 from trainer.errors import InputError
 
 _DEFAULT_VAL_FRACTION, _DEFAULT_MAX_VAL_EXAMPLES = 0.05, 200
 
 Keys = npt.NDArray[np.uint64]
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,7 @@ class Selection:
 
     @property
     def tokens(self) -> int:
-        return self.examples.count_tokens(self.indices)
+        return int(self.examples.lengths[self.indices].sum())
 
     @property
     def sha256(self) -> str:
@@ -64,26 +66,34 @@ class Selection:
         return self.where(~is_held_out), self.where(is_held_out)
 
     def batches(self, micro_batch_tokens: int, share: slice = slice(None)) -> Iterator[Batch]:
-        """Pack the rows of this rank's `share` into micro-batches."""
-        own = self.indices[share].tolist()
-        return packed(
-            (row for index in own for row in self.examples.rows(index)), micro_batch_tokens
-        )
+        """Pack the rows of this rank's `share` into micro-batches, but for rejected answers."""
+        rows = (row for index in self.indices[share].tolist() for row in self.examples.rows(index))
+        return packed((row for row in rows if not row[0] & REJECTED), micro_batch_tokens)
 
 
 def packed(rows: Iterable[Ids], micro_batch_tokens: int) -> Iterator[Batch]:
     """Pack rows into micro-batches, with no padding."""
-    waiting: list[Ids] = []
-    size = 0
-    for whole in rows:
-        row = whole[: np.flatnonzero(whole & TRAINED)[-1] + 1]  # what follows affects no loss
-        if waiting and size + len(row) - 1 > micro_batch_tokens:
-            yield _as_batch(waiting)
-            waiting, size = [], 0
-        waiting.append(row)
-        size += len(row) - 1
+    parts = in_micro_batches(map(trimmed, rows), lambda row: len(row) - 1, micro_batch_tokens)
+    return map(as_batch, parts)
+
+
+def trimmed(row: Ids) -> Ids:
+    """The row up to its last trained token, since what follows affects no loss."""
+    return row[: np.flatnonzero(row & TRAINED)[-1] + 1]
+
+
+def in_micro_batches(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Group the items in their order, up to `most` tokens together. A larger one is alone."""
+    waiting: list[T] = []
+    tokens = 0
+    for item in items:
+        if waiting and tokens + size(item) > most:
+            yield waiting
+            waiting, tokens = [], 0
+        waiting.append(item)
+        tokens += size(item)
     if waiting:
-        yield _as_batch(waiting)
+        yield waiting
 
 
 def usable(examples: Examples, name: str, *, names_it: bool = False) -> Selection:
@@ -103,7 +113,7 @@ def usable(examples: Examples, name: str, *, names_it: bool = False) -> Selectio
     return Selection(examples, np.arange(len(examples)))
 
 
-def _as_batch(rows: list[Ids]) -> Batch:
+def as_batch(rows: Sequence[Ids]) -> Batch:
     inputs = np.concatenate([row[:-1] for row in rows]).astype(np.int64)
     following = np.concatenate([row[1:] for row in rows]).astype(np.int64)
     targets = np.where(following & TRAINED, following & ID_BITS, IGNORED)

@@ -73,8 +73,8 @@ _NAME_THEM = "Name two with --prompt-field and --response-field, by name or by n
 def find_shape(fields: Fields, settings: RecordSettings) -> Shape:
     """Choose the shape from a record's fields, and from the flags that name fields."""
     prompt_template, response_template = settings.field_templates()
-    prompt = _checked(prompt_template, fields) or _named(settings.prompt_field, fields)
-    response = _checked(response_template, fields) or _named(settings.response_field, fields)
+    prompt = _checked(prompt_template, fields) or named_field(settings.prompt_field, fields)
+    response = _checked(response_template, fields) or named_field(settings.response_field, fields)
     if prompt or response:
         shape = _completed(fields, prompt, response)
     elif plain_name(settings.text_field) != "text":
@@ -100,7 +100,7 @@ def find_shape_of_prompts(fields: Fields, settings: RecordSettings) -> Shape:
         return find_shape(fields, settings)
     except BadRecordError:
         template, response_template = settings.field_templates()
-        named = _checked(template, fields) or _named(settings.prompt_field, fields)
+        named = _checked(template, fields) or named_field(settings.prompt_field, fields)
         prompts: Sequence[Side] = [named] if named else _prompts(fields, ())
         taken = [name for prompt in prompts for name in names_in(prompt)]
         is_answered = _present(RESPONSES, fields, taken) or _other_responses(fields, taken)
@@ -234,13 +234,13 @@ def _holds_whole_chat(fields: Fields, name: str) -> bool:
     return is_text or is_whole_chat(_chat_in(fields, name))
 
 
-def _named(given: str | None, fields: Fields) -> str | None:
+def named_field(given: str | None, fields: Fields, remedy: str = _NAME_THEM) -> str | None:
     """The field that a flag gives by name or by number."""
     if given is None:
         return None
     if given.isdecimal() and 1 <= int(given) <= len(fields.names):
         return fields.names[int(given) - 1]
-    fields.check(given, _NAME_THEM)
+    fields.check(given, remedy)
     return plain_name(given)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from trainer.data.mixing import joint_sha256
 from trainer.data.readers.data_sources import Data, DataSource
 from trainer.data.records import held_out
-from trainer.data.records.examples import read_examples
 from trainer.data.records.mix import RecordMix
+from trainer.data.records.preference_shape import Form
 from trainer.data.records.reader import RecordReader
 from trainer.data.records.selection import Keys, Selection, usable
+from trainer.data.records.tokenising import read_examples
 from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.errors import InputError
 from trainer.progress import Display
@@ -38,12 +39,16 @@ class SplitRecords:
 class RecordSources:
     """A reader for each source of --data, for its own validation files, and for --val-data."""
 
-    def __init__(self, data: Data, settings: RecordSettings, display: Display) -> None:
+    def __init__(
+        self, data: Data, settings: RecordSettings, display: Display, form: Form = Form.ANSWERS
+    ) -> None:
         def whole(source: DataSource) -> RecordReader:
-            return RecordReader(source, dataclasses.replace(settings, max_examples=0), display)
+            return RecordReader(
+                source, dataclasses.replace(settings, max_examples=0), display, form
+            )
 
         self.data = data
-        self.train = [RecordReader(source, settings, display) for source in data.train]
+        self.train = [RecordReader(source, settings, display, form) for source in data.train]
         self.own_val = {
             source.name: whole(source.validation) for source in data.train if source.validation
         }

@@ -9,7 +9,10 @@ from trainer.data.records.sides import joined, read_answer, read_opening, read_p
 from trainer.data.records.turns import read_turns
 from trainer.errors import BadRecordError
 
-CHOSEN = "are preference pairs: the chosen answer is trained, and not the rejected one"
+CHOSEN = (
+    "are preference pairs: the chosen answer is trained, and not the rejected one; "
+    "`trainer dpo` learns from both"
+)
 
 
 def read_conversation(fields: Fields, shape: Shape) -> Conversation:
@@ -65,7 +68,7 @@ def _own_or_chosen(own: Conversation, fields: Fields, shape: Shape, chosen: str)
         pair = read_pair(trial, chosen, read_before_answer(trial, shape))
     except BadRecordError:
         return own  # and the pair is named as unused
-    advice = f"--response-field {chosen} trains the chosen one"
+    advice = f"--response-field {chosen} trains the chosen one, and `trainer dpo` on the pair"
     if pair.rejected and _end_alike(own, pair.chosen):
         fields.get(chosen)
         fields.get(PAIR_FIELDS[chosen])

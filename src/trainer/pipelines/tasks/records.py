@@ -13,6 +13,7 @@ from trainer.data.readers.finding import Finder
 from trainer.data.records.chat import ChatFormat
 from trainer.data.records.held_out import warn_if_trained_before
 from trainer.data.records.joint_report import joint_report
+from trainer.data.records.preference_shape import Form
 from trainer.data.records.questions import Question
 from trainer.data.records.reader import RECORDS, RecordReader
 from trainer.data.records.selection import Selection
@@ -61,14 +62,23 @@ class RecordsTask(Task):
         objective: Objective,
         weights: type[PretrainedWeights],
         with_template: Callable[[Tokenizer], Tokenizer],
+        form: Form = Form.ANSWERS,
+        builds_on_checkpoint: bool = True,
     ) -> None:
-        """Read and tokenize the records. `with_template` gives the tokenizer a chat template."""
+        """Read and tokenize the records. `with_template` gives the tokenizer a chat template.
+
+        Unless it `builds_on_checkpoint`, the model is built as the run first began, also where
+        --resume PATH will then load other weights into it.
+        """
+        parent = context.parent
+        if not builds_on_checkpoint:
+            context = dataclasses.replace(context, parent=None)
         self.settings = settings = resolved.settings
         self.objective = objective
         self._data = data = Finder(RECORDS, settings, context.inputs_before).find(
             settings.data, settings.val_data
         )
-        sources = RecordSources(data, settings, context.display)
+        sources = RecordSources(data, settings, context.display, form)
         saved = weights.find(resolved, context)
         self.settings = settings = weights.settle(resolved, saved).settings
         named = settings.tokenizer if isinstance(settings, CustomSettings) else None
@@ -93,15 +103,15 @@ class RecordsTask(Task):
             split = read.split_as(context.inputs_before)
         else:
             split = read.split(settings.val_fraction)
-            if context.parent and context.parent.manifest:
-                warn_if_trained_before(split.val, context.parent.manifest.inputs)
+            if parent and parent.manifest:
+                warn_if_trained_before(split.val, parent.manifest.inputs)
         self._train, self._val = split.train, split.val
         self._from_data = left_to_the_data(resolved)
         self._chosen, chosen_line = self._choose_batch_and_rate(source.config)
         settings = dataclasses.replace(settings, **self._chosen)
         self.steps_per_epoch = math.ceil(len(self._train) / settings.sequences_per_step)
         data_sha256 = self._train.sha256
-        self.epochs_offset = epochs_offset(context.parent, settings, data_sha256, self._epochs_in)
+        self.epochs_offset = epochs_offset(parent, settings, data_sha256, self._epochs_in)
         if resolved.is_given("epochs"):
             self.most_steps = self._steps_for(settings)
         self._given_warmup = settings.warmup_steps
@@ -117,9 +127,8 @@ class RecordsTask(Task):
         self.evaluation_tokens = sum(part.tokens for part in self._val.values())
         metric_inputs = self._set_up_answers(sources)
         tokens = vocabulary.needs_of(self._train.parts, self._val.values())
-        needs = DataNeeds(
-            self.tokenizer, self.row_sizes.longest, tokenizer.size, self._end_id, tokens
-        )
+        self._new_tokens = len(tokens.new)
+        needs = DataNeeds(self.tokenizer, self._longest_read, tokenizer.size, self._end_id, tokens)
         self.weights = trained = weights(source, self.settings, needs)
         self.inputs = {
             "data": data_sha256,
@@ -151,11 +160,12 @@ class RecordsTask(Task):
         if {"grad_accum", "learning_rate"}.isdisjoint(self._from_data):
             return {}, {}
         width = getattr(config.get_text_config(), "hidden_size", None)
-        facts = DataFacts(len(self._train), self._train.repeated_share, width)
+        facts = DataFacts(len(self._train), self._repeated_share, width)
         chosen = batch_and_rate(self.settings, self._from_data, facts)
         flags = " ".join(f"{flag(name)} {value:g}" for name, value in chosen.items())
-        kind = "formulaic" if facts.is_formulaic else "free-form"
-        return chosen, {"chosen": f"{flags}, for {counted(facts.records, f'{kind} answer')}"}
+        kind = "formulaic answer" if facts.is_formulaic else "free-form answer"
+        kind = "pair" if self.objective.rows_per_example == 2 else kind
+        return chosen, {"chosen": f"{flags}, for {counted(facts.records, kind)}"}
 
     def _set_up_answers(self, sources: RecordSources) -> dict[str, str]:
         """Choose the questions and load the metrics. Returns the inputs that those add."""
@@ -184,8 +194,10 @@ class RecordsTask(Task):
         self.scored_tokens, first = self._asked.tokens, self.scorers[0]
         for scorer in self.scorers:
             scorer.require_references(self.questions(), "Choose another --metric.")
-            if scorer.name == "loss":
-                raise InputError("--metric: val_loss is taken.", "Give the function another name.")
+            if scorer.name in ("loss", *self.objective.scores):
+                raise InputError(
+                    f"--metric: val_{scorer.name} is taken.", "Give the function another name."
+                )
         scoring = [first.sha256 or settings.metric[0], self.max_new_tokens]
         self.validation_key = sha256_json([self.validation_key, *scoring])
         return {"metric": first.sha256} if settings.patience and first.sha256 else {}
@@ -213,7 +225,9 @@ class RecordsTask(Task):
         self.epochs = epochs + self.epochs_offset
         tokens = self._train.epoch_tokens
         # A row's last token is only a target.
-        self.tokens = round(epochs * (sum(tokens) - len(self._train)))
+        self.tokens = round(
+            epochs * (sum(tokens) - len(self._train) * self.objective.rows_per_example)
+        )
         shares, parts = self._train.shares, self._train.parts
         self.summary = {
             **self.summary,
@@ -266,8 +280,19 @@ class RecordsTask(Task):
 
     @property
     def row_sizes(self) -> RowSizes:
+        return self._sizes_up_to(self._longest_read)
+
+    @property
+    def _longest_read(self) -> int:
+        """The tokens of the longest row that the model reads."""
         parts = (*self._train.parts, *self._val.values())
-        longest = min(max(part.examples.report.longest for part in parts), self.settings.seq_len)
+        return min(max(part.examples.report.longest for part in parts), self.settings.seq_len)
+
+    @property
+    def _repeated_share(self) -> float:
+        return self._train.repeated_share
+
+    def _sizes_up_to(self, longest: int) -> RowSizes:
         tokens = round(sum(self._train.epoch_tokens))
         # With weights, a step may draw one long record again and again.
         most = math.inf if self._train.weights else tokens
@@ -296,7 +321,7 @@ def _limit_line(readers: Sequence[RecordReader], read: Sequence[Selection]) -> d
     limits = {
         len(examples)
         for reader, examples in zip(readers, read, strict=True)
-        if len(examples) == reader.settings.max_examples
+        if 0 < reader.settings.max_examples <= len(examples)
     }
     if not limits:
         return {}

@@ -36,9 +36,30 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
         facts = {"model": saved.name, "data": wanted.shown}
         if resolved.settings.generates:
             return facts | _with_answers(wanted, saved, cache, display)
-        scored = loss.read(wanted, saved, cache, display)
-        opened = saved.load(wanted.settings, scored.seq_len, cache, display)
-        return facts | loss.measure(scored, *opened, saved.name, display)
+        return facts | _with_preferences(wanted, saved, cache, display)
+
+
+def _with_preferences(
+    wanted: Wanted, saved: SavedModel, cache: Path, display: Display
+) -> dict[str, Any]:
+    """The loss, and for pairs or labelled answers also what the model prefers."""
+    scored, scoring = loss.read(wanted, saved, cache, display), None
+    if scored.preferences:
+        from trainer.tools.evaluation.preferences import PreferenceScoring
+
+        scoring = PreferenceScoring(scored.preferences, wanted, saved, scored.seq_len, display)
+        scoring = scoring if scoring.can_score else None
+    elif wanted.settings.compare:
+        log.warning(
+            "--compare is ignored: it applies only with --metric or --predictions, or to pairs."
+        )
+    opened = saved.load(wanted.settings, scored.seq_len, cache, display)
+    facts = loss.measure(scored, *opened, saved.name, display)
+    if scoring is None:
+        return facts
+    scoring.score(*opened)
+    del opened
+    return facts | scoring.finish(cache)
 
 
 def _with_answers(

@@ -24,10 +24,10 @@ from trainer.models.source import context_length
 from trainer.objectives.fast_paths import FastPaths
 from trainer.progress import Display
 from trainer.settings.declare import flag
-from trainer.settings.records import RecordSettings
+from trainer.settings.records import PreferenceFieldSettings
 from trainer.settings.sources import paths_of
 from trainer.settings.text import ReadSettings
-from trainer.tools.evaluation.records import RecordSplits
+from trainer.tools.evaluation.records import Preferences, RecordSplits
 from trainer.tools.evaluation.sources import Wanted
 from trainer.tools.evaluation.tokens import TokenSplits
 from trainer.tools.saved_model import SavedModel
@@ -52,6 +52,7 @@ class Scored:
     batches: Callable[[], Iterable[Batch]]
     tokenizer: Tokenizer | None
     is_packed: bool = False
+    preferences: Preferences | None = None  # the same records, if they are pairs or labelled
 
 
 def read(wanted: Wanted, saved: SavedModel, cache: Path, display: Display) -> Scored:
@@ -60,8 +61,10 @@ def read(wanted: Wanted, saved: SavedModel, cache: Path, display: Display) -> Sc
         return _of_tokens(TokenSplits(wanted, saved, cache, display, bos=bos), wanted, saved)
     tokenizer = saved.tokenizer_for_records(wanted.settings.system)
     seq_len = sequence_length(saved.source, wanted.settings.seq_len)
-    split, chosen = RecordSplits(wanted, tokenizer, seq_len, cache, display).choose()
-    return of_selections(split, chosen, tokenizer, seq_len)
+    splits = RecordSplits(wanted, tokenizer, seq_len, cache, display)
+    split, chosen = splits.choose()
+    scored = of_selections(split, chosen, tokenizer, seq_len)
+    return dataclasses.replace(scored, preferences=splits.preferences_in(chosen))
 
 
 def measure(
@@ -75,6 +78,8 @@ def measure(
 
     from trainer.objectives.loss import ModelLoss
 
+    if next(iter(scored.batches()), None) is None:  # every answer is labelled as bad
+        return {"split": scored.split, "seq_len": scored.seq_len}
     longest_row = scored.seq_len if scored.is_packed else None
     model_loss = ModelLoss(model, torch.float32, longest_row, fast_paths)
     with display.working("Evaluating", scored.tokens) as advance:
@@ -135,7 +140,7 @@ def of_selections(
 
 
 def _of_tokens(splits: TokenSplits, wanted: Wanted, saved: SavedModel) -> Scored:
-    for name in RecordSettings.declarations():
+    for name in PreferenceFieldSettings.declarations():
         if name not in ReadSettings.declarations() and wanted.resolved.is_given(name):
             log.warning("%s is ignored: %s is scored as plain text.", flag(name), wanted.shown)
     split, pieces = splits.choose()

@@ -13,6 +13,8 @@ from trainer.errors import InputError
 from trainer.progress import Display
 from trainer.tools.evaluation.sources import Wanted
 
+_OF_THE_RESPONSE = ("response_field", "response_template", "rejected_field", "label_field")
+
 
 @dataclass(frozen=True)
 class SourceOfQuestions:
@@ -76,7 +78,7 @@ def with_fields_of_run(wanted: Wanted) -> Wanted:
         return wanted
     prompt, response = (
         [] if any(map(resolved.is_given, side)) else list(filter(run.settings.get, side))
-        for side in (("prompt_field", "prompt_template"), ("response_field", "response_template"))
+        for side in (("prompt_field", "prompt_template"), _OF_THE_RESPONSE)
     )
     # Any file has a first and a second column, so its own names count for more.
     is_numbered = any(str(run.settings[name]).isdecimal() for name in prompt + response)

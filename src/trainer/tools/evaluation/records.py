@@ -1,19 +1,22 @@
 """Divides sources of records as a model's run divided them."""
 
 import dataclasses
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainer.data.readers.data_sources import DataSource
 from trainer.data.records import held_out
-from trainer.data.records.examples import Examples, read_examples
+from trainer.data.records.examples import Examples
+from trainer.data.records.preference_shape import Form
 from trainer.data.records.reader import RECORDS, RecordReader
 from trainer.data.records.selection import Selection, usable
+from trainer.data.records.tokenising import read_examples
 from trainer.data.tokens.tokenizer import Tokenizer
-from trainer.errors import OtherDataError
+from trainer.errors import InputError, OtherDataError, first_line
 from trainer.progress import Display
 from trainer.settings.tools import EvalSettings
 from trainer.tools.evaluation.sources import Reading, Wanted
@@ -21,6 +24,13 @@ from trainer.tools.evaluation.splits import Divided, Splits
 
 # These decide the examples that a run kept, and so their hash.
 _SELECTING = ("seq_len", "system", "train_on", "min_tokens", "max_examples")
+
+log = logging.getLogger(__name__)
+
+
+class Preferences(NamedTuple):
+    parts: Sequence[Selection]
+    form: Form
 
 
 class RecordSplits(Splits[Selection]):
@@ -42,6 +52,32 @@ class RecordSplits(Splits[Selection]):
     def reader_of(self, part: Selection) -> RecordReader:
         """What read the records of a part that `choose` gave."""
         return next(reader for examples, reader in self._readers if examples is part.examples)
+
+    def preferences_in(self, parts: Sequence[Selection]) -> Preferences | None:
+        """Those parts as pairs or labelled answers, if they all are of one of these forms."""
+        readers = list(map(self.reader_of, parts))
+        if self.wanted.is_of_preference_run:
+            forms = {reader.form for reader in readers}
+            is_one = len(forms) == 1 and Form.ANSWERS not in forms
+            return Preferences(parts, forms.pop()) if is_one else None
+        # What a supervised run held out is a split of answers, and not of prompts.
+        is_limited = bool(self.wanted.resolved.settings.max_examples)
+        if self.wanted.own_flag == "data" or not (
+            is_limited or all(len(part) == len(part.examples) for part in parts)
+        ):
+            return None
+        forms = {reader.found_form() for reader in readers}
+        if len(forms) != 1 or (form := forms.pop()) is Form.ANSWERS:
+            return None
+        try:
+            read = [
+                read_examples(reader.reading(form), self._tokenizer, self._seq_len, self._cache)
+                for reader in readers
+            ]
+            return Preferences([*map(usable, read, (reader.name for reader in readers))], form)
+        except InputError as error:
+            log.warning("The preferences are not scored: %s", first_line(error))
+            return None
 
     def _as_other_data(self, reading: Reading) -> Divided[Selection]:
         whole = self._usable(reading.source, reading.settings)
@@ -116,6 +152,9 @@ class RecordSplits(Splits[Selection]):
 
     def _examples(self, source: DataSource, settings: EvalSettings, seq_len: int) -> Examples:
         reader = RecordReader(source, settings, self._display)
+        if self.wanted.is_of_preference_run:
+            as_trained = Form.LABELLED if self.wanted.recorded("loss") == "kto" else Form.PAIRS
+            reader = reader.reading(as_trained if self.wanted.own_flag else reader.found_form())
         examples = read_examples(reader, self._tokenizer, seq_len, self._cache)
         self._readers.append((examples, reader))
         return examples

@@ -15,10 +15,11 @@ from trainer.data.readers.hub_datasets import HubDataset
 from trainer.data.readers.sources import HUB_PREFIX
 from trainer.errors import InputError
 from trainer.launch.recorded import located
+from trainer.pipelines.registry import PIPELINES
 from trainer.runs.manifest import Manifest
 from trainer.settings import versions
 from trainer.settings.layers import Resolved
-from trainer.settings.records import RecordSettings
+from trainer.settings.records import PreferenceFieldSettings
 from trainer.settings.sources import Sources, as_maps, as_text, is_local, paths_of, with_settings
 from trainer.settings.tools import EvalSettings
 
@@ -76,13 +77,20 @@ class Wanted:
         if self.run is None:
             return self.resolved.settings
         names, recorded = ["seq_len", "system"], self.run.settings
-        names += RecordSettings.declarations() if self.own_flag else ()
+        names += PreferenceFieldSettings.declarations() if self.own_flag else ()
+        if self.is_of_preference_run:  # where it is only of the supervised part of the loss
+            recorded = recorded | {"train_on": "answers"}
         recorded = recorded | ({"max_examples": 0} if self.own_flag == "val_data" else {})
         return self.resolved.with_recorded(recorded, names).settings
 
     @property
     def split(self) -> str:
         return self.resolved.settings.split
+
+    @property
+    def is_of_preference_run(self) -> bool:
+        pipeline = PIPELINES.get(self.run.pipeline) if self.run else None
+        return pipeline is not None and pipeline.trains_on_preferences
 
     @property
     def is_named(self) -> bool:
@@ -111,7 +119,7 @@ class Wanted:
             return self.data
         own, given = as_maps(self.recorded(self.own_flag)), self.resolved.is_given
         # --max-examples limits what is scored. The run's limit says where to look for that.
-        overridden = set(filter(given, RecordSettings.declarations())) - {"max_examples"}
+        overridden = set(filter(given, PreferenceFieldSettings.declarations())) - {"max_examples"}
         return [
             with_settings(item, own[place], overridden)
             for item, place in zip(as_maps(self.data), self.places, strict=True)

@@ -1,0 +1,140 @@
+"""Reads records for preference tuning: pairs, or answers that are labelled good or bad."""
+
+import dataclasses
+from enum import Enum
+
+from trainer.data.readers.fields import Fields, TableRow, is_blank, plain_name
+from trainer.data.records.marks import verdict
+from trainer.data.records.messages import Conversation
+from trainer.data.records.preferences import (
+    PAIR_FIELDS,
+    chosen_field,
+    is_transcript,
+    read_pair,
+    read_transcript,
+)
+from trainer.data.records.shapes import RESPONSES, find_shape, named_field
+from trainer.data.records.supervised import read_before_answer, read_conversation
+from trainer.errors import BadRecordError
+from trainer.settings.records import PreferenceFieldSettings
+
+_LABELS = ("label", "kto_tag", "desirable", "is_correct", "correct", "chosen")
+_NAME_THE_PAIR = "Name them with --chosen-field and --rejected-field, by name or by number."
+
+
+class Form(Enum):
+    """What a record is read as."""
+
+    ANSWERS = "answers"  # to imitate
+    PAIRS = "pairs"
+    LABELLED = "labelled"  # good and bad answers, of which a pair gives one each
+
+
+def form_of(fields: Fields, settings: PreferenceFieldSettings) -> Form:
+    """What a record seems to hold. Unless it is named, a label of 0 or 1 may be a class."""
+    if _pair_fields(fields, settings):
+        return Form.PAIRS
+    label = _label_field(fields, settings)
+    is_label = label and (settings.label_field or isinstance(fields.peek(label), bool))
+    return Form.LABELLED if is_label else Form.ANSWERS
+
+
+class PreferenceShape:
+    """Where a file has its prompts, answers and labels, as its first record shows."""
+
+    def __init__(self, fields: Fields, settings: PreferenceFieldSettings, form: Form) -> None:
+        is_labelled = form is Form.LABELLED and settings.label_field
+        pair = None if is_labelled else _pair_fields(fields, settings)
+        self._label = None if pair else _label_field(fields, settings)
+        self._renamed: dict[str, str] = {}
+        if pair:
+            if settings.response_template:
+                raise BadRecordError("--response-template cannot make a pair.", _NAME_THE_PAIR)
+            if pair not in PAIR_FIELDS.items():
+                self._renamed = dict(zip(pair, ("chosen", "rejected"), strict=True))
+            settings = dataclasses.replace(
+                settings,
+                prompt_field=named_field(settings.prompt_field, fields),
+                response_field="chosen" if self._renamed else pair[0],
+            )
+        elif not (self._label and form is Form.LABELLED):
+            raise _unusable(fields, form, self._label)
+        self.shape = find_shape(self.renamed(fields), settings)
+        if self.shape.text:
+            raise BadRecordError(
+                f"it is plain text, with no prompt. {fields.listing()}",
+                "Name the prompt and the answer with --prompt-field and --response-field.",
+            )
+
+    def renamed(self, fields: Fields) -> Fields:
+        """The fields, with the usual names for a pair that has others."""
+        if not self._renamed:
+            return fields
+        row: dict[str, object] = TableRow() if fields.is_table_row else {}
+        for key, value in fields.row.items():
+            name = plain_name(key)
+            is_in_the_way = name in self._renamed.values()
+            row[self._renamed.get(name, f"other {name}" if is_in_the_way else key)] = value
+        return Fields(row)
+
+    def read(self, fields: Fields) -> Conversation:
+        """A labelled answer, or a chosen one that has the other as `rejected`."""
+        if self._label:
+            return self._labelled(fields, self._label)
+        prompt = read_before_answer(fields, self.shape)
+        last = prompt.messages[-1] if prompt.messages else None
+        has_transcript = last is not None and is_transcript(last["content"])
+        if last and has_transcript:
+            prompt = prompt.first(len(prompt.messages) - 1)
+            prompt.extend(read_transcript(last["content"], "prompt"))
+        pair = read_pair(fields, str(self.shape.response), prompt)
+        record, rejected = pair.chosen, pair.rejected or Conversation([])
+        for side in (record, rejected) if has_transcript and pair.rejected else ():
+            side.messages[-1]["content"] = side.messages[-1]["content"].lstrip()
+        record.rejected = rejected
+        return record
+
+    def _labelled(self, fields: Fields, name: str) -> Conversation:
+        label = fields.require(name)
+        if (is_good := verdict(label)) is None:
+            found = "is blank" if is_blank(label) else f"is {str(label)[:40]!r}"
+            raise BadRecordError(f"its label {name!r} {found}, not true or false, or 1 or 0.")
+        record = read_conversation(fields, self.shape)
+        record.make_context(max(record.answers(), default=0))  # the label is of the last answer
+        record.false_label = None if is_good else name
+        return record
+
+
+def _pair_fields(fields: Fields, settings: PreferenceFieldSettings) -> tuple[str, str] | None:
+    """The fields of the chosen and the rejected answer, if the record has both."""
+    chosen = named_field(settings.response_field, fields) or chosen_field(fields)
+    usual = [PAIR_FIELDS.get(chosen or ""), *PAIR_FIELDS.values()]
+    rejected = named_field(settings.rejected_field, fields) or next(
+        (name for name in usual if name and name != chosen and name in fields), None
+    )
+    chosen = chosen or next((name for name in RESPONSES if name in fields), None)
+    return (chosen, rejected) if chosen and rejected and chosen != rejected else None
+
+
+def _label_field(fields: Fields, settings: PreferenceFieldSettings) -> str | None:
+    if settings.label_field:
+        return named_field(settings.label_field, fields, "Name the label with --label-field.")
+    return next((name for name in _LABELS if verdict(fields.peek(name)) is not None), None)
+
+
+def _unusable(fields: Fields, form: Form, label: str | None) -> BadRecordError:
+    if label:
+        return BadRecordError(
+            f"it has one answer with a label, {label!r}, and no pair.",
+            "Pass --loss kto, which trains on good and bad answers.",
+        )
+    plain = "`trainer sft` and `trainer lora` train on single answers."
+    if form is Form.LABELLED:
+        return BadRecordError(
+            f"cannot tell whether the answer is good or bad. {fields.listing()}",
+            f"Name a field of true and false with --label-field. {plain}",
+        )
+    return BadRecordError(
+        f"cannot tell the chosen and the rejected answer. {fields.listing()}",
+        f"{_NAME_THE_PAIR} {plain}",
+    )
