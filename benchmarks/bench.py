@@ -11,6 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import preference_speed
 import pretraining_speed
 import tuning_speed
 from contest import Contest, MissingFileError
@@ -30,6 +31,8 @@ CASES = {
     "tokens-to-loss": pretraining_speed.tokens_to_loss,
     "lora": tuning_speed.lora,
     "sft": tuning_speed.sft,
+    "dpo": preference_speed.short_pairs,
+    "dpo-long": preference_speed.long_pairs,
     "int8": partial(int8, size="1.7B", steps=8, batch_size=4, speed=1.3),
     "int8-small": partial(int8, size="135M", steps=30, batch_size=8, speed=1),
     "scoring": scoring,

@@ -57,7 +57,8 @@ class Judge:
         from trl import KTOConfig, KTOTrainer
 
         trainer = self._trainer(KTOTrainer, KTOConfig, rows, options)
-        encoded = list(trainer.train_dataset)
+        shuffled = {row["prompt"][0]["content"]: row for row in trainer.train_dataset}
+        encoded = [shuffled[row["prompt"]] for row in rows]
         for row, partner in zip(encoded, partners, strict=True):
             row["KL_completion_ids"] = encoded[partner]["completion_ids"]
         loss = self._loss(trainer, encoded)
@@ -133,6 +134,7 @@ def compare(dpo, chat_model, out, tmp_path):
         dpo(data=data, model=adapter or chat_model, **TWO_STEPS, **settings)
         model, weights = stock_model(out / "checkpoints/step-00000001", chat_model)
         reference = stock_model(adapter or chat_model, chat_model)[0]
+        reference = reference.merge_and_unload() if adapter else reference
         with warnings.catch_warnings(action="ignore"):
             loss = expected(Judge(model, reference, chat_model))
         theirs = dict(zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True))

@@ -28,6 +28,8 @@ from tiny_models import save_chat_model, saved_adapter, stock_model, tiny_model
 
 from trainer.data.records.preference_batches import PreferenceBatch
 from trainer.engine import reference as reference_module
+from trainer.errors import Stopped
+from trainer.host.signals import StopRequest
 from trainer.objectives.loss import ModelLoss
 
 STORE = ".reference.jsonl"
@@ -78,10 +80,16 @@ def test_losing_the_reference_changes_no_byte(dpo, start, out, after_step):
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "kto"])
-def test_a_stop_keeps_the_reference_so_far(dpo, out, stop_at_check, after_step, computed, loss):
+def test_a_stop_keeps_the_reference_so_far(dpo, out, after_step, computed, loss):
     dpo(out=(straight := out.with_name("straight")), loss=loss)
     whole, computed[:] = list(computed), []
-    dpo(stop=stop_at_check(14), status=75, loss=loss)
+
+    class StopAtThirdBlock(StopRequest):
+        def check(self):
+            if len(computed) == 3:
+                raise Stopped("SIGTERM")
+
+    dpo(stop=StopAtThirdBlock(), status=75, loss=loss)
     assert 0 < len(computed) < len(whole) and manifest(out)["status"] == "stopped"
     dpo(stop=after_step(3), status=75, loss=loss)
     dpo(loss=loss)
@@ -259,7 +267,7 @@ def test_kto_says_how_to_balance_its_labels(dpo, tmp_path):
     rows = [row | {"label": n > 3} for n, row in enumerate(labelled(20))]
     settings = {"data": write_jsonl(tmp_path / "rows.jsonl", rows), "loss": "kto", "max_steps": 1}
     assert "--undesirable-weight 4 would" in dpo(**settings).err
-    assert "balance" not in dpo("--overwrite", undesirable_weight=4, **settings).err
+    assert "would balance" not in dpo("--overwrite", undesirable_weight=4, **settings).err
 
 
 def test_llama_cpp_computes_what_peft_does(dpo, trainer, chat_model, out, tmp_path):

@@ -22,7 +22,7 @@ class DpoSettings(PreferenceSettings):
         "epochs": 1,
         "grad_accum": 16,
         "learning_rate": Derived(
-            lambda s: 5e-7 if s["tune"] == "full" else 1e-5, "1e-5, and for all weights 5e-7"
+            lambda s: 5e-7 if s["tune"] == "full" else 5e-6, "5e-6, and for all weights 5e-7"
         ),
         "min_lr": 0.0,
         "warmup_ratio": 0.1,

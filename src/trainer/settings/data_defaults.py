@@ -11,19 +11,26 @@ from typing import Any, NamedTuple
 from trainer.settings import versions
 from trainer.settings.adapter import adapter_settings
 from trainer.settings.layers import Resolved
+from trainer.settings.preferences import PreferenceSettings
 from trainer.settings.records import TuneSettings
 
 
 class _Rates(NamedTuple):
     peak: float  # for `_RECORDS` records and a model of `_WIDTH`
     power_of_width: float
-    times_if_formulaic: float
+    times_if_formulaic: float = 1
+    power_of_records: float = -1 / 4
 
 
-_OF_ADAPTER, _OF_ALL_WEIGHTS = _Rates(1e-3, -1 / 2, 2), _Rates(6e-5, -1, 4)
+# Of an adapter, and of all weights.
+_SUPERVISED = _Rates(1e-3, -1 / 2, 2), _Rates(6e-5, -1, 4)
+# Nothing holds a preference loss to the answers' text, so a long run must take smaller steps.
+_OF_PREFERENCES = (
+    _Rates(8.5e-4, -1 / 2, power_of_records=-1 / 2),
+    _Rates(5e-5, -1, power_of_records=-1 / 2),
+)
 # Where the sweeps end, the rate stops rising.
 _RECORDS, _WIDTH = 24, 576
-_POWER_OF_RECORDS = -1 / 4
 _ALPHA = 16
 _BATCH_PER_ROOT_OF_RECORDS, _LEAST_BATCH, _MOST_BATCH = 0.6, 2, 16
 _FORMULAIC = 0.5
@@ -98,8 +105,9 @@ def _rate(settings: TuneSettings, facts: DataFacts) -> float:
     if facts.width is None:
         return settings.learning_rate
     adapter = adapter_settings(settings)
-    rates = _OF_ADAPTER if adapter else _OF_ALL_WEIGHTS
-    rate = rates.peak * (max(facts.records, _RECORDS) / _RECORDS) ** _POWER_OF_RECORDS
+    both = _OF_PREFERENCES if isinstance(settings, PreferenceSettings) else _SUPERVISED
+    rates = both[0] if adapter else both[1]
+    rate = rates.peak * (max(facts.records, _RECORDS) / _RECORDS) ** rates.power_of_records
     rate *= (max(facts.width, _WIDTH) / _WIDTH) ** rates.power_of_width
     rate *= rates.times_if_formulaic if facts.is_formulaic else 1
     if adapter:  # a larger alpha makes each step count for more

@@ -1,0 +1,10 @@
+# About a minute on a CPU: a small chat model learns to answer in a word or two.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: builtin:brevity
+val_fraction: 0.2
+epochs: 2
+grad_accum: 4
+learning_rate: 1e-3
+log_interval: 2
+sample_prompt: What is the capital of Italy?
+sample_tokens: 40
