@@ -23,7 +23,18 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 # Functions of gpu_correctness.py, the slowest first. Each has a process to itself.
-CHECKS = ("sft", "lora", "float16", "nf4", "streaming", "granite", "gpt", "eager", "two_gpus")
+CHECKS = (
+    "sft",
+    "lora",
+    "dpo",
+    "float16",
+    "nf4",
+    "streaming",
+    "granite",
+    "gpt",
+    "eager",
+    "two_gpus",
+)
 ALONE = ("out_of_memory",)
 ON_REQUEST = ("nf4_8b",)
 # Functions of gpu_speed.py. Ours are compared with the best of their peers.

@@ -61,6 +61,8 @@ class Runs:
             del own["eval_iters"]
             own |= {"data": write_records(work / "rows.jsonl", 64, 200, system="Be brief.")}
             own |= {"batch_size": 2, "grad_accum": 4, "micro_batch_tokens": 640}
+        if pipeline == "dpo":
+            _make_pairs(own["data"])
         common = {"max_steps": 8, "log_interval": 1, "learning_rate": 2e-3, "warmup_steps": 1}
         self._settings = common | own | {"device": place.device} | settings
 
@@ -102,6 +104,15 @@ class Runs:
         return {"note": f"{self.require_like_the_cpu(straight)}, {graphs} graphs, resumes exactly"}
 
 
+def _make_pairs(path: Path) -> None:
+    """Give each chat a rejected answer, which starts like its own and goes on in capitals."""
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    with path.open("w") as file:
+        for row in rows:
+            answer = row["messages"][-1]["content"]
+            print(json.dumps(row | {"rejected": answer[:4] + answer[4:].upper()}), file=file)
+
+
 def weights_of(run: Path) -> str:
     return json.loads((run / "run.json").read_text())["result"]["weights_sha256"]
 
@@ -132,6 +143,11 @@ def granite(place: Place) -> Facts:
 
 def lora(place: Place) -> Facts:
     return Runs(place, "lora").check_compiled()
+
+
+def dpo(place: Place) -> Facts:
+    """Check rows that each share another prefix. A low rate keeps the loss well above 0."""
+    return Runs(place, "dpo", learning_rate=1e-4).check_compiled()
 
 
 def float16(place: Place) -> Facts:

@@ -4,7 +4,7 @@ Useful work is 4 x matrix parameters x tokens, so gradient checkpointing counts 
 cores change their speed by the minute, so the container is paused now and then to measure the
 float32 matrix rate, and those pauses are not counted. With no --records, each row is full and
 trained throughout. With --merge it then merges the adapter under the same limit. Other flags go to
-`trainer lora`.
+`trainer lora`, or to the --pipeline that is named.
 """
 
 import argparse
@@ -94,7 +94,7 @@ def main(arguments: argparse.Namespace, flags: list[str], work: Path) -> None:
     if not records:  # a pause in an evaluation would be taken off the steps
         probe.start()
     ran = measure(
-        engine, "run", *options, "trainer:cpu-lowmem", "lora", "--model=/model",
+        engine, "run", *options, "trainer:cpu-lowmem", arguments.pipeline, "--model=/model",
         "--log-interval=1", *(() if records else ["--val-fraction=0"]), *flags,
     )  # fmt: skip
     result = json.loads((out / "run.json").read_text())["result"]
@@ -133,6 +133,7 @@ if __name__ == "__main__":
         "model", type=Path, help="a model folder; if empty, the 8B shape goes there"
     )
     parser.add_argument("--memory", default="2g")
+    parser.add_argument("--pipeline", choices=["lora", "dpo"], default="lora")
     parser.add_argument("--records", type=Path)
     parser.add_argument("--merge", nargs="*", default=[], metavar="hf|QUANTIZE")
     arguments, flags = parser.parse_known_args()

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.chaos
 # clock picks the moment, which can also land within the libraries' own code.
 PHASES = {
     "preparing": 1,
+    "reference": 1,
     "start-up": None,
     "steps": 6,
     "evaluation": 2,
@@ -72,6 +73,8 @@ def test_kills_at_the_end_of_a_segment_lose_nothing(rig, straight, chance, recor
 def test_signals_in_every_phase_lose_nothing(rig, straight, chance, record_property, number):
     saved = 0
     for phase in PHASES:
+        if phase == "reference" and rig.pipeline != "dpo":
+            continue
         sent = chance.choice([signal.SIGKILL, signal.SIGTERM])
         launch = launched_until(rig, phase, straight, chance)
         if launch.process.poll() is not None:  # the last signal came too late to stop the run

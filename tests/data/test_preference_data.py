@@ -5,6 +5,7 @@ import io
 
 import pytest
 from helpers import labelled, lines, manifest, marked, pairs, public, turns, write_jsonl
+from tiny_models import published_templates
 
 ASKED = turns(("user", "the cat"), ("assistant", "sat"), ("user", "a dog"))
 GOOD, BAD = turns(("assistant", "ran")), turns(("assistant", "mat"))
@@ -35,6 +36,12 @@ SHAPES = {
     "transcripts": {"chosen": f"{TRANSCRIPT} ran", "rejected": f"{TRANSCRIPT} mat"},
     "trimmed transcripts": {"chosen": f"{TRANSCRIPT[2:]} ran", "rejected": f"{TRANSCRIPT[2:]} mat"},
     "a transcript as the prompt": {"prompt": TRANSCRIPT, "chosen": " ran", "rejected": " mat"},
+    "transcripts everywhere": {
+        "prompt": TRANSCRIPT,
+        "chosen": f"{TRANSCRIPT} ran",
+        "rejected": f"{TRANSCRIPT} mat",
+    },
+    "ms-swift": {"messages": ASKED + GOOD, "rejected_response": "mat"},
     "alpaca": {
         "instruction": "a dog",
         "input": "",
@@ -83,6 +90,16 @@ def test_a_table_gives_the_tokens_of_json(inspect):
 @pytest.mark.parametrize(
     ("good", "bad", "field"),
     [
+        (
+            {"prompt": TRANSCRIPT, "completion": " ran", "label": 1},
+            {"completion": " mat", "label": -1},
+            None,
+        ),
+        (
+            {"prompt": ASKED, "answer": "ran", "label": "TRUE"},
+            {"answer": "mat", "label": "FALSE"},
+            None,
+        ),
         (
             {"prompt": ASKED, "completion": "ran", "label": True},
             {"completion": "mat", "label": 0},
@@ -136,6 +153,22 @@ def test_a_chosen_answer_that_is_nearly_always_longer_is_named(inspect, longer, 
     facts = inspect(rows)
     assert facts["preferences"]["chosen_longer"] == longer
     assert any("is the longer" in warning for warning in facts["warnings"]) == warns
+
+
+def test_a_pair_whose_prompts_the_template_makes_differ_is_dropped(inspect):
+    reasoned = [GOOD[0] | {"reasoning_content": "the mat"}]
+    rows = [
+        {"prompt": "cat", "chosen": reasoned, "rejected": other}
+        for other in (BAD, [reasoned[0] | BAD[0]])
+    ]
+    facts = inspect(rows, chat_template=published_templates()["qwen3_5_nothink"])["preferences"]
+    assert (facts["kept"], facts["dropped_for"]["other_prompt"]) == (1, 1)
+
+
+def test_a_mistyped_field_is_named(inspect, trainer, chat_model, tmp_path):
+    assert "--rejected-field" in inspect(pairs(3), rejected_field="rejcted", status=2)
+    words = "eval", chat_model, "--data", tmp_path / "rows.jsonl", "--label-field=up"
+    assert "no field 'up'" in trainer(*words, status=2).err
 
 
 def test_inspect_shows_both_sides(trainer, chat_model, tmp_path):

@@ -24,7 +24,7 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny_models import save_chat_model, saved_adapter, stock_model, tiny_model
+from tiny_models import TEMPLATE, save_chat_model, saved_adapter, stock_model, tiny_model
 
 from trainer.data.records.preference_batches import PreferenceBatch
 from trainer.engine import reference as reference_module
@@ -122,14 +122,47 @@ def test_an_extended_run_keeps_its_reference(dpo, trainer, start, out):
     assert weights_of(out) == weights_of(straight)
 
 
-def test_an_extended_run_refuses_another_reference(dpo, trainer, chat_model, out, tmp_path):
+def test_the_reference_is_found_from_any_folder_and_must_be_unchanged(
+    dpo, trainer, chat_model, out, tmp_path, monkeypatch
+):
     shutil.copytree(chat_model, model := tmp_path / "model")
-    dpo(model=model, tune="full", max_steps=2)
-    further = "dpo", "--extend", out, "--max-steps=3", "--model"
-    other = save_chat_model(tmp_path / "other", initializer_range=0.2)
-    assert "not the model that this run began from" in trainer(*further, other, status=2).err
-    trainer(*further, model.rename(tmp_path / "moved"))
+    (template := tmp_path / "template.jinja").write_text(TEMPLATE)
+    monkeypatch.chdir(tmp_path)
+    dpo(model="model", tune="full", max_steps=2, chat_template=template)
+    template.unlink()
+    monkeypatch.chdir(out)
+    further = "dpo", "--extend", out, "--max-steps=3"
+    commands = [further, ("eval", out), ("dpo", "--eval-only", "--extend", out)]
+    assert trainer("eval", out, "--json").json["reference"] == str(model)
+    moved = model.rename(tmp_path / "moved")
+    assert all("is no longer in" in trainer(*words, status=2).err for words in commands)
+    save_chat_model(model, initializer_range=0.2)
+    for words in (*commands, (*further, "--dry-run")):
+        assert "not the model that this run began from" in trainer(*words, status=2).err
+    trainer(*further, "--model", moved)
     assert manifest(out)["step"] == 3
+
+
+def test_an_extension_with_another_loss_gets_its_own_defaults(dpo, trainer, out):
+    dpo(max_steps=2)
+    trainer("dpo", "--extend", out, "--max-steps=3", "--loss=orpo")
+    settings = manifest(out)["settings"]
+    assert (settings["sft_weight"], settings["train_on"]) == (1, "all")
+    assert manifest(out)["result"]["outcome"]["verdict"] == "ok"
+
+
+def test_max_time_ends_the_reference_of_an_extension(dpo, trainer, out, computed, monkeypatch):
+    dpo(max_steps=2)
+    monkeypatch.setattr("trainer.launch.session._LEAST_TRAINING_SECONDS", 0)
+    computed.clear()
+    trainer("dpo", "--extend", out, "--max-steps=5", "--max-time=1e-3", status=75)
+    assert computed == []
+
+
+def test_a_supervised_run_is_scored_on_the_pairs_that_it_held_out(tune, trainer, out, tmp_path):
+    tune(data=write_jsonl(tmp_path / "rows.jsonl", pairs(20)), max_steps=2, val_fraction=0.2)
+    facts = trainer("eval", out, "--compare=base", "--json").json
+    assert (facts["pairs"], facts["chosen_loss"]) == (4, pytest.approx(facts["loss"]))
 
 
 @pytest.mark.parametrize("settings", [{"loss": "kto"}, {"loss": "orpo"}], ids=str)

@@ -7,21 +7,16 @@ from typing import ClassVar
 from trainer.objectives.objective import Objective
 from trainer.pipelines.pipeline import Pipeline
 from trainer.settings import values
-from trainer.settings.adapter import AdapterSettings
+from trainer.settings.adapter import TuneChoiceSettings
 from trainer.settings.declare import Kind, setting
 from trainer.settings.records import TuneSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorstRowsSettings(AdapterSettings, TuneSettings):
+class WorstRowsSettings(TuneChoiceSettings, TuneSettings):
     DEFAULTS: ClassVar[Mapping[str, object]] = {"out": "runs/worst-rows"}
 
-    tune: str = setting("lora", values.choice("lora", "full"), Kind.RECIPE, "What to train.")
     power: float = setting(2.0, values.number(), Kind.RECIPE, "Of each row's mean loss.")
-
-    @property
-    def trains_adapter(self):
-        return self.tune == "lora"
 
 
 @dataclass(frozen=True)

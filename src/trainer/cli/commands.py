@@ -250,7 +250,7 @@ class Commands:
         for warning in facts["warnings"]:
             log.warning("%s", warning)
         for source in (*facts["sources"], *facts["val_sources"]):
-            if not source["kept"]:
+            if not (source["kept"] or facts.get("preferences", {}).get("kept")):
                 raise InputError(f"No record of {source['path']} is left to use.")
 
     def _sample(self, run: str, flags: Mapping[str, str]) -> None:

@@ -20,6 +20,7 @@ _GROUP_ORDER = (
     "Run",
     "Where the inputs are now",
     "Model",
+    "Preference loss",
     "LoRA adapter",
     "Segments",
     "Length and batches",

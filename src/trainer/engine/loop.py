@@ -114,7 +114,7 @@ class Loop:
                 "Step %d is not applied: its loss or gradient is not finite.", progress.step
             )
         if progress.step == 1:
-            progress.first_loss, progress.first_metrics = progress.loss, progress.metrics
+            progress.first_loss = progress.loss
         is_bad = progress.grad_norm is None or not self._is_sane(progress, progress.loss)
         progress.bad_steps = before.bad_steps + 1 if is_bad else 0
 

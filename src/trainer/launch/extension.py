@@ -90,6 +90,8 @@ def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[Tr
         names -= {"time_budget"}
     if "warmup_ratio" in chosen:
         names -= {"warmup_steps"}
+    if "loss" in chosen and settings.as_dict()["loss"] != run.settings.get("loss"):
+        names -= {"beta", "sft_weight", "train_on"}  # whose defaults follow from it
     for side in ("prompt", "response"):
         if chosen & (pair := {f"{side}_field", f"{side}_template"}):
             names -= pair

@@ -57,6 +57,7 @@ class Session:
             if start.checkpoint:
                 if self.task.reference_key and self.group.is_rank_zero:
                     self._claim(found)
+                    self._start_the_clock()
                 reference.fill(start.step, self.display)  # while it has its first weights
                 self._restore(learner, start)
         recorder = Recorder(self.folder, start, manifest, self.task.settings.declarations())

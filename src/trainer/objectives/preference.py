@@ -121,13 +121,17 @@ class PreferenceObjective(Objective):
         sums = _Totals(*totals)
         chosen = _mean(sums.chosen_rewards, sums.chosen)
         rejected = _mean(sums.rejected_rewards, sums.rejected)
-        return {
+        metrics = {
             "reward_accuracy": _mean(sums.right, sums.examples),
             "reward_margin": None if chosen is None or rejected is None else chosen - rejected,
             "chosen_log_prob": _mean(sums.chosen_log_probs, sums.chosen),
             "rejected_log_prob": _mean(sums.rejected_log_probs, sums.rejected),
             "chosen_loss": _mean(-sums.chosen_log_probs, sums.chosen_tokens),
         }
+        if self.settings.has_reference:
+            of_reference = sums.chosen_log_probs - sums.chosen_rewards / self.settings.beta
+            metrics["reference_chosen_loss"] = _mean(-of_reference, sums.chosen_tokens)
+        return metrics
 
 
 class _Paired(PreferenceObjective):

@@ -39,7 +39,6 @@ class Progress:
     val_loss: float | None = None
     initial_val_loss: float | None = None  # before step 1, if the model was pretrained
     first_loss: float | None = None  # of step 1, before any update
-    first_metrics: dict[str, float | None] = field(default_factory=dict)
     probe_loss: float | None = None
     initial_probe_loss: float | None = None
     epoch_loss_sum: float = 0.0

@@ -16,8 +16,9 @@ from trainer.storage.json_files import DamageError, read_json
 FORMAT = 1
 # Where the data is. run.json has these beside `inputs`, which are equal wherever equal files lie.
 _PLACES = ("sources", "val_sources")
+MODEL_LOCATION = "model_location"  # among the inputs of a run that needs its first model again
 # Inputs that describe the data and how it was divided. The other inputs hash its content.
-DESCRIPTIONS = ("stream", *_PLACES)
+DESCRIPTIONS = ("stream", *_PLACES, MODEL_LOCATION)
 RECORD_LIMIT = "limit"  # the key in `summary` that says if --max-examples left records out
 # Inputs that a run of an earlier version lacks. Each is a hash, or hashes by the names of files.
 SIDE_INPUTS = ("chat_template", "model_files", "tokenizer_files")

@@ -126,6 +126,7 @@ class _FoundSource(TypedDict):
 class _Inputs(TypedDict):
     data: str
     bos: NotRequired[bool]
+    model_location: NotRequired[_Name]
     token_rows: NotRequired[list[int]]
     template_tokens: NotRequired[list[str]]
     model_files: NotRequired[dict[str, str]]
@@ -250,7 +251,6 @@ class _Progress(TypedDict):
     tokens: _Count
     is_reported: bool
     metrics: NotRequired[_Scores]
-    first_metrics: NotRequired[_Scores]
     scores: NotRequired[_Scores]
     initial_scores: NotRequired[_Scores]
     evaluations_without_gain: NotRequired[_Count]

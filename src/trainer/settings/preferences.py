@@ -85,4 +85,4 @@ class PreferenceSettings(
     @property
     def inherited_names(self) -> tuple[str, ...]:
         """Add what makes the reference model: a checkpoint lacks that, so it may have moved."""
-        return (*super().inherited_names, *self.SHAPE, "chat_template")
+        return (*super().inherited_names, *self.SHAPE)

@@ -61,6 +61,8 @@ def inspect(settings: InspectSettings, display: Display) -> dict[str, Any]:
         try:
             as_dpo = _as_preferences(sources.train, tokenizer, length, cache, settings.examples)
         except InputError as error:
+            if settings.rejected_field or settings.label_field:
+                raise
             as_dpo = None
             notes.append(f"`trainer dpo` would refuse this: {error}")
     for reader, examples in zip(sources.readers, read, strict=True):

@@ -15,6 +15,7 @@ from trainer.models.adapters.base_identity import require_own_base
 from trainer.models.lookup import find_base, find_model
 from trainer.pipelines.registry import PIPELINES
 from trainer.pipelines.weights.base_model import vocab_size_of, with_factory
+from trainer.pipelines.weights.reference_model import find_reference
 from trainer.progress import Display
 from trainer.settings.tools import InferenceSettings, SavedModelSettings
 
@@ -97,7 +98,10 @@ class SavedModel:
                     f"--compare base: {self.name} does not say what model it began from.",
                     "Give --compare a run, a folder or a name on the hub.",
                 )
-            name, revision = self.run.settings["model"], self.run.settings.get("revision")
+            name, revision = (
+                find_reference(self.run, "--compare"),
+                self.run.settings.get("revision"),
+            )
         settings = replace(self._settings, revision=revision, base_model=None, tokenizer=None)
         return SavedModel(name, settings)
 

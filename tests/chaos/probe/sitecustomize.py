@@ -15,7 +15,8 @@ from pathlib import Path
 
 PHASES = {
     "trainer.data.tokens.prepare": {"Preparation._write": "preparing"},
-    "trainer.data.records.examples": {"_Writer.write_all": "preparing"},
+    "trainer.data.records.writer": {"Writer.write_all": "preparing"},
+    "trainer.engine.reference": {"Reference.fill": "reference"},
     "trainer.engine.learner": {"Learner.step": "steps", "Learner.evaluate": "evaluation"},
     "trainer.runs.checkpoints": {"Checkpoints.save": "saving", "Checkpoints._remove": "pruning"},
     "trainer.engine.recorder": {

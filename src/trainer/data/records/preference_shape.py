@@ -14,11 +14,12 @@ from trainer.data.records.preferences import (
     read_transcript,
 )
 from trainer.data.records.shapes import RESPONSES, find_shape, named_field
-from trainer.data.records.supervised import read_before_answer, read_conversation
+from trainer.data.records.supervised import CHOSEN, read_before_answer, read_conversation
 from trainer.errors import BadRecordError
 from trainer.settings.records import PreferenceFieldSettings
 
 _LABELS = ("label", "kto_tag", "desirable", "is_correct", "correct", "chosen")
+_SURE_LABELS = ("true", "false", "good", "bad", "desirable", "undesirable")
 _NAME_THE_PAIR = "Name them with --chosen-field and --rejected-field, by name or by number."
 
 
@@ -31,12 +32,13 @@ class Form(Enum):
 
 
 def form_of(fields: Fields, settings: PreferenceFieldSettings) -> Form:
-    """What a record seems to hold. Unless it is named, a label of 0 or 1 may be a class."""
-    if _pair_fields(fields, settings):
-        return Form.PAIRS
+    """What a record seems to hold. A label that is a number is often a class instead."""
     label = _label_field(fields, settings)
-    is_label = label and (settings.label_field or isinstance(fields.peek(label), bool))
-    return Form.LABELLED if is_label else Form.ANSWERS
+    if not settings.label_field and _pair_fields(fields, settings):
+        return Form.PAIRS
+    is_verdict = label and str(fields.peek(label)).strip().lower() in _SURE_LABELS
+    is_labelled = label and (settings.label_field or is_verdict or "completion" in fields)
+    return Form.LABELLED if is_labelled else Form.ANSWERS
 
 
 class PreferenceShape:
@@ -82,14 +84,12 @@ class PreferenceShape:
         if self._label:
             return self._labelled(fields, self._label)
         prompt = read_before_answer(fields, self.shape)
-        last = prompt.messages[-1] if prompt.messages else None
-        has_transcript = last is not None and is_transcript(last["content"])
-        if last and has_transcript:
-            prompt = prompt.first(len(prompt.messages) - 1)
-            prompt.extend(read_transcript(last["content"], "prompt"))
-        pair = read_pair(fields, str(self.shape.response), prompt)
+        name, turns = str(self.shape.response), _from_transcript(prompt)
+        if turns and is_transcript(fields.peek(name)):  # the answers repeat it
+            turns = prompt.first(len(prompt.messages) - 1)
+        pair = read_pair(fields, name, turns or prompt)
         record, rejected = pair.chosen, pair.rejected or Conversation([])
-        for side in (record, rejected) if has_transcript and pair.rejected else ():
+        for side in (record, rejected) if turns and pair.rejected else ():
             side.messages[-1]["content"] = side.messages[-1]["content"].lstrip()
         record.rejected = rejected
         return record
@@ -100,19 +100,32 @@ class PreferenceShape:
             found = "is blank" if is_blank(label) else f"is {str(label)[:40]!r}"
             raise BadRecordError(f"its label {name!r} {found}, not true or false, or 1 or 0.")
         record = read_conversation(fields, self.shape)
+        record.remarks.discard(CHOSEN)
+        if turns := _from_transcript(record.first(len(record.messages) - 1)):
+            answer, record = record.messages[-1], turns
+            record.messages.append(answer | {"content": answer["content"].lstrip()})
         record.make_context(max(record.answers(), default=0))  # the label is of the last answer
         record.false_label = None if is_good else name
         return record
 
 
+def _from_transcript(prompt: Conversation) -> Conversation | None:
+    """A prompt whose last turn is a whole transcript, in its turns. None for any other."""
+    if not (prompt.messages and is_transcript(text := prompt.messages[-1]["content"])):
+        return None
+    turns = prompt.first(len(prompt.messages) - 1)
+    turns.extend(read_transcript(text.rstrip().removesuffix("\n\nAssistant:"), "prompt"))
+    return turns
+
+
 def _pair_fields(fields: Fields, settings: PreferenceFieldSettings) -> tuple[str, str] | None:
     """The fields of the chosen and the rejected answer, if the record has both."""
-    chosen = named_field(settings.response_field, fields) or chosen_field(fields)
+    chosen = named_field(settings.response_field, fields, _NAME_THE_PAIR) or chosen_field(fields)
     usual = [PAIR_FIELDS.get(chosen or ""), *PAIR_FIELDS.values()]
-    rejected = named_field(settings.rejected_field, fields) or next(
+    rejected = named_field(settings.rejected_field, fields, _NAME_THE_PAIR) or next(
         (name for name in usual if name and name != chosen and name in fields), None
     )
-    chosen = chosen or next((name for name in RESPONSES if name in fields), None)
+    chosen = chosen or next((name for name in (*RESPONSES, "messages") if name in fields), None)
     return (chosen, rejected) if chosen and rejected and chosen != rejected else None
 
 

@@ -28,7 +28,7 @@ class PreferenceWriter(Writer):
         **{why: cause for why, cause in Writer.REASONS.items() if why != "labelled_false"},
         "equal": "equal answers",
         "equal_once_cut": "answers that are equal once cut to --seq-len",
-        "other_prompt": "another prompt for each answer",
+        "other_prompt": "another prompt for each answer, as the template lays them out",
     }
 
     def __init__(self, *arguments: Any) -> None:
@@ -100,7 +100,13 @@ def _why_no_pair(chosen: Conversation, example: Example) -> str | None:
     prompts = [[*map(gist, side.prompt)] for side in (chosen, chosen.rejected)]
     if prompts[0] != prompts[1]:
         return "other_prompt"
-    if example.rows and _trained(example.rows[0]) == _trained(example.rows[1]):
+    if not example.rows:
+        return None
+    first, second = example.rows
+    # A template may switch reasoning on in the prompt, for the one answer that has some.
+    if _prompt(first) != _prompt(second):
+        return "other_prompt"
+    if _trained(first) == _trained(second):
         differed = example.is_cut and chosen.messages != chosen.rejected.messages
         return "equal_once_cut" if differed else "equal"
     return None
@@ -108,3 +114,7 @@ def _why_no_pair(chosen: Conversation, example: Example) -> str | None:
 
 def _trained(row: Row) -> list[int]:
     return [token for token, is_trained in zip(row.ids, row.trained, strict=True) if is_trained]
+
+
+def _prompt(row: Row) -> list[int]:
+    return row.ids[: row.trained.index(True)]

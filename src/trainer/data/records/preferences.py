@@ -66,7 +66,10 @@ def read_pair(fields: Fields, name: str, prompt: Conversation) -> Pair:
     chosen = _after(prompt, answer)
     if is_blank(fields.peek(PAIR_FIELDS[name])):
         return Pair(chosen, None)
-    rejected = _after(prompt, _read_answer(fields, PAIR_FIELDS[name], prompt))
+    other = _read_answer(fields, PAIR_FIELDS[name], prompt)
+    if not (is_whole_chat(other) or any(turn["role"] == "user" for turn in prompt.messages)):
+        prompt = chosen.first(max(chosen.answers(), default=0))  # only that side has it
+    rejected = _after(prompt, other)
     if is_whole_chat(answer):
         shared = _num_shared(chosen, rejected)
         chosen.make_context(shared)

@@ -113,12 +113,16 @@ class RecordReader:
         return int.from_bytes(digest.digest())
 
     def found_form(self) -> Form:
-        """What the first record seems to hold. Any error is left for `read` to report."""
-        with suppress(InputError, BadRecordError):
-            file = _File(self.sources[0], self.settings, Findings(), needs_answers=True)
-            for _, row in file.rows(lambda _: None, lambda _: None):
-                assert isinstance(self.settings, PreferenceFieldSettings)
-                return form_of(Fields(row), self.settings)
+        """What the first record seems to hold. A broken one is left for `read` to report."""
+        settings = self.settings
+        assert isinstance(settings, PreferenceFieldSettings)
+        file = _File(self.sources[0], settings, Findings(), needs_answers=True)
+        for where, row in itertools.islice(file.rows(lambda _: None, lambda _: None), 1):
+            try:
+                return form_of(Fields(row), settings)
+            except BadRecordError as error:
+                if settings.rejected_field or settings.label_field:
+                    raise InputError(f"{where}: {error}") from None
         return Form.ANSWERS
 
     def read(

@@ -19,6 +19,11 @@ from trainer.models.footprint import RowSizes
 from trainer.objectives.objective import Objective
 from trainer.pipelines.tasks.records import RecordsTask
 from trainer.pipelines.weights.pretrained import PretrainedWeights
+from trainer.pipelines.weights.reference_model import (
+    find_reference,
+    location_input,
+    require_reference,
+)
 from trainer.settings.layers import Resolved
 from trainer.settings.preferences import PreferenceSettings
 from trainer.storage.files import sha256_json
@@ -27,7 +32,6 @@ from trainer.units import counted
 _LEAST_VALIDATION_BLOCK = 32
 _STEPS_BETWEEN_CHECKS = 256
 _MOST_IMBALANCE = 2  # of KTO's good and bad answers, each times its weight
-_OF_THE_START = ("model", "adapter")  # the inputs that are the reference model's weights
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +47,9 @@ class PreferenceTask(RecordsTask):
         objective: Objective,
         weights: type[PretrainedWeights],
     ) -> None:
-        settings = resolved.settings
+        settings, run = resolved.settings, context.parent and context.parent.manifest
+        if settings.has_reference and run and settings.model == run.settings["model"]:
+            resolved = resolved.changed("run", model=find_reference(run, "--model"))
         super().__init__(
             resolved,
             context,
@@ -58,7 +64,14 @@ class PreferenceTask(RecordsTask):
         )
         reference = "no reference model"
         if settings.has_reference:
-            self._require_reference(context)
+            self._require_known_tokens()
+            if run:
+                start, cache = self.weights.source, context.cache
+                assert start
+                require_reference(
+                    run.inputs, start, start.adapter, "--model", cache, context.display
+                )
+            self.inputs = {**self.inputs, **location_input(self.settings.model)}
             reference = "against the model that training starts from"
         self.summary = {
             **self.summary,
@@ -84,7 +97,7 @@ class PreferenceTask(RecordsTask):
         settings = self.settings
         if not settings.has_reference:
             return None
-        inputs = ("data", "val_data", "model_files", "token_rows", *_OF_THE_START)
+        inputs = ("data", "val_data", "model_files", "token_rows", "model", "adapter")
         names = (*settings.shape_names, "quantize_base", "seq_len", "seed")
         return [
             [self.inputs.get(name) for name in inputs],
@@ -191,24 +204,13 @@ class PreferenceTask(RecordsTask):
         size = max(_LEAST_VALIDATION_BLOCK, self.settings.sequences_per_step)
         return np.split(numbers, range(size, len(numbers), size))
 
-    def _require_reference(self, context: Context) -> None:
-        """Refuse a start that is not the model which a checkpoint's run was compared with."""
+    def _require_known_tokens(self) -> None:
         if self._new_tokens:
             raise InputError(
                 f"This would add {counted(self._new_tokens, 'token')} that the reference model "
                 "has not learnt.",
                 "Teach them first, with `trainer sft` or `trainer lora`, and give that run as "
                 "--model. Or pass --loss orpo, which needs no reference.",
-            )
-        run = context.parent and context.parent.manifest
-        if not run or self.settings.only_reports:
-            return
-        if any(run.inputs.get(name) != self.inputs.get(name) for name in _OF_THE_START):
-            raise InputError(
-                f"{self.settings.model} is not the model that this run began from, which is its "
-                "reference.",
-                "Give that model as --model. For a new reference, start a new run, with this one "
-                "as --model.",
             )
 
     def _warn_of_imbalance(self) -> None:

@@ -71,18 +71,17 @@ class RecordsTask(Task):
         --resume PATH will then load other weights into it.
         """
         parent = context.parent
-        if not builds_on_checkpoint:
-            context = dataclasses.replace(context, parent=None)
+        of_weights = context if builds_on_checkpoint else dataclasses.replace(context, parent=None)
         self.settings = settings = resolved.settings
         self.objective = objective
         self._data = data = Finder(RECORDS, settings, context.inputs_before).find(
             settings.data, settings.val_data
         )
         sources = RecordSources(data, settings, context.display, form)
-        saved = weights.find(resolved, context)
+        saved = weights.find(resolved, of_weights)
         self.settings = settings = weights.settle(resolved, saved).settings
         named = settings.tokenizer if isinstance(settings, CustomSettings) else None
-        own = own_tokenizer(context.parent or saved, named)
+        own = own_tokenizer(parent or saved, named)
         vocabulary = RecordVocabulary(
             own, with_template(for_records(own, sources.readers)), settings, context
         )
@@ -118,7 +117,7 @@ class RecordsTask(Task):
         self.settings = dataclasses.replace(
             settings,
             seq_len=seq_len,
-            revision=settings.revision if saved is context.parent else source.given.revision,
+            revision=settings.revision if saved is parent else source.given.revision,
             model=settings.model if saved else source.name,
         )
 
@@ -135,7 +134,7 @@ class RecordsTask(Task):
             "val_data": val_sha256,
             "data_weights": weights_input(data.weights),
             "tokenizer": self.tokenizer.vocabulary_sha256,
-            **trained.inputs(settings, context),
+            **trained.inputs(settings, of_weights),
             **vocabulary.inputs,
             **split.inputs,
             **metric_inputs,

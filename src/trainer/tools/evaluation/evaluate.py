@@ -47,7 +47,9 @@ def _with_preferences(
     if scored.preferences:
         from trainer.tools.evaluation.preferences import PreferenceScoring
 
-        scoring = PreferenceScoring(scored.preferences, wanted, saved, scored.seq_len, display)
+        scoring = PreferenceScoring(
+            scored.preferences, wanted, saved, scored.seq_len, cache, display
+        )
         scoring = scoring if scoring.can_score else None
     elif wanted.settings.compare:
         log.warning(
@@ -59,7 +61,7 @@ def _with_preferences(
         return facts
     scoring.score(*opened)
     del opened
-    return facts | scoring.finish(cache)
+    return facts | scoring.finish()
 
 
 def _with_answers(

@@ -14,12 +14,13 @@ from trainer.data.batch import MicroBatching
 from trainer.data.records.preference_batches import Floats, PreferenceBatch, PreferenceSet
 from trainer.data.records.preference_shape import Form
 from trainer.data.records.tokenizers import USUAL_SEQ_LEN
-from trainer.errors import InputError, first_line
+from trainer.errors import InputError
 from trainer.generation.intervals import Mean
 from trainer.host.memory import release_freed_memory
 from trainer.objectives.fast_paths import FastPaths
 from trainer.objectives.loss import ModelLoss
 from trainer.objectives.preference import Answers, preference_objective
+from trainer.pipelines.weights.reference_model import require_reference
 from trainer.progress import Display
 from trainer.settings.layers import resolve_recorded
 from trainer.settings.preferences import PreferenceSettings
@@ -32,15 +33,25 @@ class PreferenceScoring:
     """Scores every answer with the model, and then with its reference, so two are never held."""
 
     def __init__(
-        self, found: Preferences, wanted: Wanted, saved: SavedModel, seq_len: int, display: Display
+        self,
+        found: Preferences,
+        wanted: Wanted,
+        saved: SavedModel,
+        seq_len: int,
+        cache: Path,
+        display: Display,
     ) -> None:
         """Find the reference now, so that a missing one shows before any work."""
         self._settings, self._seq_len, self._display = wanted.settings, seq_len, display
+        self._cache = cache
         self._is_paired = found.form is Form.PAIRS
         run = wanted.run.settings if wanted.run and wanted.is_of_preference_run else {}
         own = resolve_recorded("", PreferenceSettings, {"loss": run.get("loss")}).settings
         name = self._settings.compare or ("base" if run and own.has_reference else None)
         self._reference = _reference_of(saved, name) if name else None
+        if self._reference and name == "base" and wanted.run and run:
+            base, adapter = self._reference.source, self._reference.adapter
+            require_reference(wanted.run.inputs, base, adapter, "--compare", cache, display)
         loss = "simpo" if not self._reference else "sigmoid" if self._is_paired else "kto"
         # A run's own scale, where its rewards are of the same kind.
         is_alike = own.has_reference == bool(self._reference)
@@ -60,13 +71,13 @@ class PreferenceScoring:
     def score(self, model: PreTrainedModel, fast_paths: FastPaths | None) -> None:
         self._log_probs = self._row_sums(model, fast_paths, "Scoring both answers")
 
-    def finish(self, cache: Path) -> dict[str, Any]:
+    def finish(self) -> dict[str, Any]:
         """Score with the reference, and return the facts to report."""
         reference: Sequence[Floats] = [np.zeros_like(own) for own in self._log_probs]
         if self._reference:
             gc.collect()
             release_freed_memory()
-            opened = self._reference.load(self._settings, self._seq_len, cache, self._display)
+            opened = self._reference.load(self._settings, self._seq_len, self._cache, self._display)
             reference = self._row_sums(*opened, "Scoring with the reference")
         objective, accuracy = self._objective, Mean()
         totals = torch.zeros(objective.num_totals, dtype=torch.float64)
@@ -101,13 +112,7 @@ class PreferenceScoring:
 
 
 def _reference_of(saved: SavedModel, name: str) -> SavedModel:
-    try:
-        reference = saved.to_compare(name)
-    except InputError as error:
-        raise InputError(
-            f"The reference model is needed to score preferences: {first_line(error)}",
-            "Say where it is with --compare.",
-        ) from None
+    reference = saved.to_compare(name)
     ours, theirs = (model.require_tokenizer().vocabulary_sha256 for model in (saved, reference))
     if ours != theirs:
         raise InputError(

@@ -12,7 +12,7 @@ from trainer.data.readers.data_sources import DataSource
 from trainer.data.records import held_out
 from trainer.data.records.examples import Examples
 from trainer.data.records.preference_shape import Form
-from trainer.data.records.reader import RECORDS, RecordReader
+from trainer.data.records.reader import RECORDS, Findings, RecordReader
 from trainer.data.records.selection import Selection, usable
 from trainer.data.records.tokenising import read_examples
 from trainer.data.tokens.tokenizer import Tokenizer
@@ -60,24 +60,30 @@ class RecordSplits(Splits[Selection]):
             forms = {reader.form for reader in readers}
             is_one = len(forms) == 1 and Form.ANSWERS not in forms
             return Preferences(parts, forms.pop()) if is_one else None
-        # What a supervised run held out is a split of answers, and not of prompts.
-        is_limited = bool(self.wanted.resolved.settings.max_examples)
-        if self.wanted.own_flag == "data" or not (
-            is_limited or all(len(part) == len(part.examples) for part in parts)
-        ):
-            return None
         forms = {reader.found_form() for reader in readers}
         if len(forms) != 1 or (form := forms.pop()) is Form.ANSWERS:
             return None
         try:
-            read = [
-                read_examples(reader.reading(form), self._tokenizer, self._seq_len, self._cache)
-                for reader in readers
-            ]
-            return Preferences([*map(usable, read, (reader.name for reader in readers))], form)
+            return Preferences([self._read_as(form, part) for part in parts], form)
         except InputError as error:
             log.warning("The preferences are not scored: %s", first_line(error))
             return None
+
+    def _read_as(self, form: Form, part: Selection) -> Selection:
+        """The examples in that form that have the prompts of these."""
+        reader = self.reader_of(part)
+        other = reader.reading(form)
+        whole = usable(
+            read_examples(other, self._tokenizer, self._seq_len, self._cache), reader.name
+        )
+        if len(part) == len(part.examples):
+            return whole
+        wanted = frozenset(part.keys.tolist())
+        both = reader.read(lambda record: (reader.key_of(record), other.key_of(record)), Findings())
+        prompts = np.array([prompt for _, (key, prompt) in both if key in wanted], np.uint64)
+        if not len(found := whole.where(np.isin(whole.keys, prompts))):
+            raise InputError(f"none of these records of {reader.name} is a usable one.")
+        return found
 
     def _as_other_data(self, reading: Reading) -> Divided[Selection]:
         whole = self._usable(reading.source, reading.settings)
