@@ -29,6 +29,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+TRIALS_TESTED_IN = ("models", "planning")
 
 
 def pytest_collection_finish():
@@ -133,6 +134,34 @@ def no_waiting_for_the_disk(monkeypatch):
 def no_waiting_for_writers(monkeypatch):
     """A test has ended its change to a file before the run looks at it."""
     monkeypatch.setattr("trainer.storage.unchanged._SECONDS_BETWEEN_LOOKS", 0)
+
+
+@pytest.fixture(scope="session")
+def trials_so_far():
+    return {}
+
+
+@pytest.fixture(autouse=True)
+def each_trial_once(request, monkeypatch, trials_so_far):
+    """Remember the planner's trials of the tiny chat model, which take half of an adapter's run.
+
+    The tests of models and of planning, which are about those trials, repeat them.
+    """
+    if "chat_model" not in request.fixturenames or request.path.parent.name in TRIALS_TESTED_IN:
+        return
+    from trainer.planning import adapter_footprint, streaming_trial
+
+    folder = request.getfixturevalue("chat_model")
+
+    def once(trial, source, *others):
+        if source.path != folder:
+            return trial(source, *others)
+        if (key := (trial, folder, repr(others))) not in trials_so_far:
+            trials_so_far[key] = trial(source, *others)
+        return trials_so_far[key]
+
+    for module, name in ((streaming_trial, "_compare"), (adapter_footprint, "_count_activations")):
+        monkeypatch.setattr(module, name, partial(once, getattr(module, name)))
 
 
 @pytest.fixture

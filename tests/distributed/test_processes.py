@@ -389,7 +389,7 @@ def test_a_node_that_stays_alone_gives_up(nodes, data, out):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
 def test_two_processes_score_and_stop_early_as_one_does(parallel, tune, out, tmp_path):
     (own := tmp_path / "own.py").write_text(
         "def letters(completions, **_):\n    return [len(set(text)) for text in completions]"

@@ -135,7 +135,9 @@ def test_the_reference_is_found_from_any_folder_and_must_be_unchanged(
     commands = [further, ("eval", out), ("dpo", "--eval-only", "--extend", out)]
     assert trainer("eval", out, "--json").json["reference"] == str(model)
     moved = model.rename(tmp_path / "moved")
-    assert all("is no longer in" in trainer(*words, status=2).err for words in commands)
+    monkeypatch.chdir(moved)
+    for words in commands:
+        assert "is no longer in" in trainer(*words, status=2).err
     save_chat_model(model, initializer_range=0.2)
     for words in (*commands, (*further, "--dry-run")):
         assert "not the model that this run began from" in trainer(*words, status=2).err
@@ -148,14 +150,14 @@ def test_an_extension_with_another_loss_gets_its_own_defaults(dpo, trainer, out)
     trainer("dpo", "--extend", out, "--max-steps=3", "--loss=orpo")
     settings = manifest(out)["settings"]
     assert (settings["sft_weight"], settings["train_on"]) == (1, "all")
-    assert manifest(out)["result"]["outcome"]["verdict"] == "ok"
+    assert manifest(out)["result"]["initial_val_loss"] is None  # it was of the other loss
 
 
 def test_max_time_ends_the_reference_of_an_extension(dpo, trainer, out, computed, monkeypatch):
     dpo(max_steps=2)
     monkeypatch.setattr("trainer.launch.session._LEAST_TRAINING_SECONDS", 0)
     computed.clear()
-    trainer("dpo", "--extend", out, "--max-steps=5", "--max-time=1e-3", status=75)
+    trainer("dpo", "--extend", out, "--max-steps=5", "--max-time=0.001s", status=75)
     assert computed == []
 
 
@@ -337,9 +339,9 @@ def test_the_stand_in_gpu_gives_the_cpus_losses(dpo, gpu, out, settings):
 @pytest.mark.parametrize(
     ("loss", "parallel", "family"),
     [
-        ("kto", "ddp", "llama"),
+        ("kto", "fsdp", "llama"),
         pytest.param("sigmoid", "ddp", "llama", marks=pytest.mark.thorough),
-        pytest.param("kto", "fsdp", "llama", marks=pytest.mark.thorough),
+        pytest.param("kto", "ddp", "llama", marks=pytest.mark.thorough),
         pytest.param("sigmoid", "fsdp", "gemma2", marks=pytest.mark.thorough),  # it cannot pack
     ],
 )

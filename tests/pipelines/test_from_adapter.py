@@ -393,8 +393,8 @@ IN_PEFT = {"dora": True, "train_modules": "lm_head,input_layernorm"}
 @pytest.mark.parametrize(
     ("given", "parallel"),
     [
-        ({}, "ddp"),
         (IN_PEFT, "fsdp"),
+        pytest.param({}, "ddp", marks=pytest.mark.thorough),
         pytest.param({}, "fsdp", marks=pytest.mark.thorough),
         pytest.param(IN_PEFT, "ddp", marks=pytest.mark.thorough),
     ],

@@ -114,7 +114,8 @@ def test_an_adapter_also_trains_on_a_token_stream(
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_a_copy_of_the_package_with_that_file_and_line_trains_in_two_processes(
     tune, chat_model, records, out, tmp_path, monkeypatch, parallel
 ):

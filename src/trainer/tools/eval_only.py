@@ -127,6 +127,7 @@ def _as_in_run(run: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[Tra
     """The settings with the run's values for all that decides the evaluation and is not given."""
     # Code runs only if it is named now, and never because a run folder names it.
     names = (_deciding(resolved) | {"resume", "batch_size", "eval_iters"}) - {"model_factory"}
+    names -= {"chat_template"}  # the saved model has its text
     if resolved.is_given("data") and resolved.settings.data != run.settings["data"]:
         names -= {"val_data", "data_weights"}
     return resolved.with_recorded(run.settings | {key: located(run, key) for key in _DATA}, names)
