@@ -54,6 +54,10 @@ codegen-check *args:
 cluster-test *args:
     pytest --numprocesses 2 --dist worksteal -m cluster "$@"
 
+# Run the further cases of slow tests, which CI leaves out.
+thorough-test *args:
+    pytest --numprocesses 2 --dist worksteal -m thorough "$@"
+
 # Open results under transformers 4.57, which is installed once, in a cache folder.
 compat-test *args:
     #!/usr/bin/env bash

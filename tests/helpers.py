@@ -64,6 +64,11 @@ def missing(reason):
     (pytest.fail if os.environ.get("TEST_MISSING") == "fail" else pytest.skip)(reason)
 
 
+def thorough(*values, **options):
+    """A further case of a test, which `./just test` and CI leave out."""
+    return pytest.param(*values, marks=pytest.mark.thorough, **options)
+
+
 def public(name):
     path = PUBLIC_DATA / name
     if not path.exists():

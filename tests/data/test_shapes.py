@@ -18,7 +18,7 @@ from tiny_models import published_templates
 
 from trainer.data.readers.fields import Fields, as_text
 from trainer.data.readers.sources import Source
-from trainer.data.records import examples as examples_module
+from trainer.data.records import tokenising
 from trainer.data.records.cells import structure
 from trainer.data.records.examples import ID_BITS, TRAINED
 from trainer.data.records.preferences import read_pair
@@ -661,7 +661,7 @@ def test_the_cache_serves_nothing_made_under_other_settings_or_code(
     assert read(system="S") == [f"system:S|{QA}"]
     assert read((("system", "T"),), system="S") == [f"system:T|{QA}"]
     assert read((("prompt_template", "{prompt}?"),)) == ["user:Q?|assistant:[A]"]
-    monkeypatch.setattr(examples_module, "_code_sha256", lambda: "a later reader")
+    monkeypatch.setattr(tokenising, "_code_sha256", lambda: "a later reader")
     assert (read(), len(list(tmp_path.rglob("tokens.bin")))) == ([QA], 5)
 
 

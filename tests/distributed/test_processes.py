@@ -24,6 +24,7 @@ from helpers import (
     outcome,
     questions,
     spawn,
+    thorough,
     wait_for,
     write_jsonl,
 )
@@ -83,7 +84,7 @@ def test_a_run_that_went_from_one_process_to_two_is_reproduced(gpt, trainer, aft
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("pipeline", [pytest.param("sft", marks=pytest.mark.thorough), "lora"])
+@pytest.mark.parametrize("pipeline", [thorough("sft"), "lora"])
 def test_a_mix_gives_the_same_losses_on_three_processes(pipeline, tune, out, tmp_path):
     other = write_jsonl(tmp_path / "other.jsonl", questions(9, seed=100))
     settings = {"pipeline": pipeline, "data_weights": "1,2", "val_fraction": 0.2}
@@ -144,9 +145,9 @@ def test_shards_of_a_tied_model_that_cannot_pack_and_gains_tokens(tune, out, tmp
 @pytest.mark.parametrize(
     ("pipeline", "parallel", "is_tied"),
     [
-        pytest.param("lora", "ddp", False, marks=pytest.mark.thorough),
+        thorough("lora", "ddp", False),
         ("lora", "fsdp", True),
-        pytest.param("sft", "fsdp", False, marks=pytest.mark.thorough),
+        thorough("sft", "fsdp", False),
     ],
 )
 def test_two_processes_add_tokens_as_one_does(pipeline, parallel, is_tied, tune, out, tmp_path):
@@ -389,7 +390,7 @@ def test_a_node_that_stays_alone_gives_up(nodes, data, out):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
+@pytest.mark.parametrize("parallel", [thorough("ddp"), "fsdp"])
 def test_two_processes_score_and_stop_early_as_one_does(parallel, tune, out, tmp_path):
     (own := tmp_path / "own.py").write_text(
         "def letters(completions, **_):\n    return [len(set(text)) for text in completions]"

@@ -11,7 +11,7 @@ import tokenizers
 import torch
 import transformers
 import yaml
-from helpers import command, contents, manifest, shell_words, weights_of
+from helpers import command, contents, manifest, shell_words, thorough, weights_of
 from safetensors.torch import load_file, save_file
 from tiny_models import chat_tokenizer, save_chat_model, saved_adapter, saved_model
 
@@ -136,7 +136,9 @@ def test_an_update_that_rounding_swallows_is_warned_of(trainer, tune, out, tmp_p
     tune(model=tmp_path / "wide", out=tmp_path / "further", max_steps=1)
 
 
-@pytest.mark.parametrize("args", [[], ["--merge", "--quantize=q4_0"], ["--merge", "--format=hf"]])
+@pytest.mark.parametrize(
+    "args", [thorough([]), ["--merge", "--quantize=q4_0"], thorough(["--merge", "--format=hf"])]
+)
 def test_the_same_input_gives_the_same_bytes(args, trainer, adapter, base, tmp_path):
     trainer("export", adapter, *args, "--out", f"{tmp_path}/first/result")
     moved = shutil.copytree(base, tmp_path / "moved")

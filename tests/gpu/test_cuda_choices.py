@@ -21,6 +21,7 @@ from helpers import (
     model_of,
     outcome,
     stand_in_driver,
+    thorough,
 )
 from safetensors.torch import load_file
 from tiny_models import save_chat_model, tiny_model
@@ -352,8 +353,13 @@ def assert_same_result(run, other):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"pipeline": "lora", "quantize_base": "nf4"}, {"pipeline": "lora", "weights": "streamed"}],
-    ids=["sft", "nf4", "streamed"],
+    [
+        {},
+        thorough({"pipeline": "lora", "quantize_base": "nf4"}),
+        {"pipeline": "lora", "weights": "streamed"},
+        thorough({"pipeline": "dpo"}),
+    ],
+    ids=["sft", "nf4", "streamed", "dpo"],
 )
 def test_rows_of_ever_new_lengths_are_not_compiled_anew(changes, tune, out, graphs, tmp_path):
     tune(**changes, compile=True, tokens_per_pass=60, sample_tokens=3)

@@ -172,7 +172,7 @@ def test_an_adapter_is_saved_after_its_streamed_base_was_deleted(tune, base, med
 def test_a_base_that_changes_between_hashing_and_loading(
     tune, base, out, monkeypatch, name, damage
 ):
-    before(monkeypatch, Session, "_restored_learner", partial(damage, base / name))
+    before(monkeypatch, Session, "_new_learner", partial(damage, base / name))
     assert f"{base / name} changed while" in tune(model=base, status=1).err
     assert not out.exists()
 
@@ -180,7 +180,7 @@ def test_a_base_that_changes_between_hashing_and_loading(
 def test_a_checkpoint_that_changes_between_its_check_and_loading(gpt, out, after_step, monkeypatch):
     gpt(stop=after_step(1), status=75)
     path = out / "checkpoints/step-00000001/optimizer.safetensors"
-    before(monkeypatch, Session, "_restored_learner", partial(flip_a_byte, path))
+    before(monkeypatch, Session, "_new_learner", partial(flip_a_byte, path))
     assert f"{path} changed while" in gpt(status=1).err
 
 

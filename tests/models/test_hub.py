@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import command, lines, manifest, turns
+from helpers import command, lines, manifest, thorough, turns
 from hub_stand_in import COMMIT, serving
 from transformers import AutoTokenizer
 
@@ -27,7 +27,7 @@ def hub():
         ("a/silent", "0", 1, "unreachable"),
     ],
 )
-@pytest.mark.parametrize("start", ["prepare {} --tokenizer", "sft --data {} --model"])
+@pytest.mark.parametrize("start", [thorough("prepare {} --tokenizer"), "sft --data {} --model"])
 def test_a_name_that_cannot_be_had_says_why(start, hub, text, out, name, offline, status, message):
     ran = subprocess.run(
         command(*(word.format(text) for word in start.split()), name, "--out", out),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import lines, outcome, questions, write_jsonl
+from helpers import lines, outcome, questions, thorough, write_jsonl
 from tiny_models import save_chat_model
 
 from trainer.data.batch import IGNORED
@@ -197,7 +197,7 @@ def test_the_stand_in_gpu_gives_the_same_losses(moe, tune, gpu, out):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.thorough), "fsdp"])
+@pytest.mark.parametrize("parallel", [thorough("ddp"), "fsdp"])
 def test_several_processes_give_the_losses_of_one(parallel, moe, tune, out):
     # Of 21 records, each epoch's last step has one, so that a rank is idle.
     data = write_jsonl(out.with_name("odd.jsonl"), questions(21))

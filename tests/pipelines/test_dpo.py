@@ -18,6 +18,7 @@ from helpers import (
     manifest,
     outcome,
     pairs,
+    thorough,
     turns,
     weights_of,
     write_jsonl,
@@ -340,9 +341,9 @@ def test_the_stand_in_gpu_gives_the_cpus_losses(dpo, gpu, out, settings):
     ("loss", "parallel", "family"),
     [
         ("kto", "fsdp", "llama"),
-        pytest.param("sigmoid", "ddp", "llama", marks=pytest.mark.thorough),
-        pytest.param("kto", "ddp", "llama", marks=pytest.mark.thorough),
-        pytest.param("sigmoid", "fsdp", "gemma2", marks=pytest.mark.thorough),  # it cannot pack
+        thorough("sigmoid", "ddp", "llama"),
+        thorough("kto", "ddp", "llama"),
+        thorough("sigmoid", "fsdp", "gemma2"),  # it cannot pack
     ],
 )
 def test_three_processes_match_one(dpo, out, tmp_path, loss, parallel, family):

@@ -15,7 +15,7 @@ from adapter_cases import (
     save_adapter,
     save_with_towers,
 )
-from helpers import contents, manifest, outcome
+from helpers import contents, manifest, outcome, thorough
 from safetensors.torch import load_file, save_file
 from tiny_models import save_chat_model
 from transformers import AutoModelForCausalLM
@@ -394,9 +394,9 @@ IN_PEFT = {"dora": True, "train_modules": "lm_head,input_layernorm"}
     ("given", "parallel"),
     [
         (IN_PEFT, "fsdp"),
-        pytest.param({}, "ddp", marks=pytest.mark.thorough),
-        pytest.param({}, "fsdp", marks=pytest.mark.thorough),
-        pytest.param(IN_PEFT, "ddp", marks=pytest.mark.thorough),
+        thorough({}, "ddp"),
+        thorough({}, "fsdp"),
+        thorough(IN_PEFT, "ddp"),
     ],
 )
 def test_two_processes_train_what_one_does(given, parallel, lora, out, tmp_path):

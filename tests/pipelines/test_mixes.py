@@ -6,7 +6,17 @@ from functools import partial
 
 import pytest
 import yaml
-from helpers import lines, manifest, outcome, prose, questions, shell_words, weights_of, write_jsonl
+from helpers import (
+    lines,
+    manifest,
+    outcome,
+    pairs,
+    prose,
+    questions,
+    shell_words,
+    weights_of,
+    write_jsonl,
+)
 
 from trainer.engine.learner import Learner
 
@@ -20,9 +30,10 @@ def two(train, tmp_path):
         paths[1].write_text("42 " * 300)
         more = ["--tokenizer=char"] if train.pipeline == "gpt" else ["--max-steps=12"]
     else:
+        rows = pairs if train.pipeline == "dpo" else questions
         paths = [
-            write_jsonl(tmp_path / "a.jsonl", questions(14)),
-            write_jsonl(tmp_path / "b.jsonl", questions(6, seed=100)),
+            write_jsonl(tmp_path / "a.jsonl", rows(14)),
+            write_jsonl(tmp_path / "b.jsonl", rows(6, seed=100)),
         ]
         more = ["--val-fraction=0.2"]
     return [f"--data={path}" for path in paths] + more
@@ -66,7 +77,9 @@ def test_a_mix_resumes_to_the_same_bytes_and_is_scored_by_source(
     scored = trainer("eval", out, "--json").json
     assert scored["split"] == "val"
     if "warmup_ratio" in manifest(out)["settings"]:
-        assert scored["loss"] == pytest.approx(last["val_loss"], abs=1e-5)
+        assert scored["loss"] == pytest.approx(
+            last.get("val_chosen_loss", last["val_loss"]), abs=1e-5
+        )
 
 
 def test_a_mix_is_reproduced_from_its_card_and_from_moved_files(

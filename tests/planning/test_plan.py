@@ -5,7 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
-from helpers import contents, manifest
+from helpers import contents, manifest, thorough
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -116,7 +116,7 @@ def test_it_refuses_what_the_run_would(gpt, out, monkeypatch):
     assert not out.exists()
 
 
-@pytest.mark.parametrize("checkpointed_layers", [0, 2, 6])
+@pytest.mark.parametrize("checkpointed_layers", [thorough(0), 2, thorough(6)])
 @pytest.mark.parametrize("pipeline", ["sft", "lora"])
 def test_scaled_up_the_stand_in_does_the_work_of_the_whole_model(
     tune, tmp_path, monkeypatch, pipeline, checkpointed_layers

@@ -130,12 +130,12 @@ class Learner:
             with working(f"Step {step:,}", work) as self._advance:
                 predictor = self.predictor(lambda _: None)
                 batches = list(self._task.objective.for_whole_step(batches, predictor))
-                self._model_loss.forget_metrics()
+                self._model_loss.take_totals()  # those of a dropped step
                 # DDP and FSDP average the gradients over the ranks, and the sum is wanted.
                 factor = loss_scale * self.group.size / count
                 own_loss = self._backward(step, batches, factor, count)
             self._prefetch(step + 1)
-            summed_loss, scaled_norm = self._gather_loss_and_norm(own_loss)
+            summed_loss, scaled_norm, metrics = self._gather_results(own_loss)
             loss, grad_norm = summed_loss / count, scaled_norm / loss_scale
             self._unscale_and_clip(grad_norm, loss_scale)
             is_finite = math.isfinite(grad_norm) and math.isfinite(loss)
@@ -157,7 +157,7 @@ class Learner:
             loss=loss if math.isfinite(loss) else None,
             grad_norm=grad_norm if is_finite else None,
             learning_rate=learning_rate,
-            metrics=self._model_loss.metrics(self.group),
+            metrics=metrics,
             is_reported=False,
         )
         if is_finite:
@@ -190,7 +190,8 @@ class Learner:
                 )
                 total, count = map(sum, self.group.all_gather(own_total, own_count))
                 totals[name] = total, count
-        metrics = model_loss.metrics(self.group)
+        sums = self.group.all_gather(*model_loss.take_totals().tolist()) if objective.scores else []
+        metrics = objective.metrics([*map(sum, sums)])
         return Evaluation(
             mean_losses(totals), {name: metrics[name] for name in objective.scores if totals}
         )
@@ -337,12 +338,16 @@ class Learner:
             with suppress(TrainerError, OSError):
                 self._prefetched = {step: self._micro_batches(step)}
 
-    def _gather_loss_and_norm(self, own_loss: Tensor) -> tuple[float, float]:
-        """The summed loss and the gradient norm of all ranks. The norm includes the loss scale."""
+    def _gather_results(self, own_loss: Tensor) -> tuple[float, float, Metrics]:
+        """The summed loss, gradient norm and metrics of all ranks. The norm has the loss scale."""
         own_norm = nn.utils.get_total_norm(self._optimizer.gradients, foreach=True)
-        # Read together: this is the one place where a step waits for a GPU.
-        losses, norms = self.group.all_gather(*torch.stack([own_loss, own_norm.double()]).tolist())
-        return sum(losses), math.hypot(*norms) if self.is_sharded else norms[0]
+        own = torch.cat(
+            [torch.stack([own_loss, own_norm.double()]), self._model_loss.take_totals()]
+        )
+        # Read together: apart from a look at the whole step, only here does it wait for a GPU.
+        losses, norms, *totals = self.group.all_gather(*own.tolist())
+        norm = math.hypot(*norms) if self.is_sharded else norms[0]
+        return sum(losses), norm, self._task.objective.metrics([*map(sum, totals)])
 
     def _unscale_and_clip(self, grad_norm: float, loss_scale: float) -> None:
         """Divide the gradients by the loss scale, and clip them. `grad_norm` is unscaled."""

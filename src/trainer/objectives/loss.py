@@ -12,12 +12,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from trainer.data.batch import IGNORED, Batch, SharedRows
-from trainer.distributed.group import ProcessGroup
 from trainer.models.kernels import packing
 from trainer.models.to_device import to_device
 from trainer.objectives.fast_paths import FastPaths
 from trainer.objectives.head import Head
-from trainer.objectives.objective import CROSS_ENTROPY, CrossEntropy, Metrics, Objective
+from trainer.objectives.objective import CROSS_ENTROPY, CrossEntropy, Objective
 from trainer.objectives.router import RouterLoss, Routing, outputs_router_logits
 from trainer.progress import Advance
 
@@ -47,7 +46,7 @@ class ModelLoss:
         self.head: Head | None = None
         self.packs = False
         self._keeps_casts = True
-        self._totals: Tensor | None = None  # the objective's, since `forget_metrics`
+        self._totals: Tensor | None = None  # the objective's, since `take_totals`
         self._has_routers = outputs_router_logits(model)
         if known:
             self.head = Head.of(model) if known.fuses_head else None
@@ -106,15 +105,13 @@ class ModelLoss:
             self._totals = totals if self._totals is None else self._totals + totals
         return self._objective.summed_loss(log_probs, batch), routing
 
-    def forget_metrics(self) -> None:
-        self._totals = None
-
-    def metrics(self, group: ProcessGroup) -> Metrics:
-        """The objective's metrics over all ranks' losses since `forget_metrics`."""
-        if not (count := self._objective.num_totals):
-            return {}
-        own = [0.0] * count if self._totals is None else self._totals.tolist()
-        return self._objective.metrics([*map(sum, group.all_gather(*own))])
+    def take_totals(self) -> Tensor:
+        """The sum of the objective's totals since the last call."""
+        totals, self._totals = self._totals, None
+        if totals is None:
+            size, device = self._objective.num_totals, self._model.device
+            return torch.zeros(size, dtype=torch.float64, device=device)
+        return totals
 
     def row_sums(self, batch: Batch) -> Tensor:
         """The log-probability of each row's answer."""

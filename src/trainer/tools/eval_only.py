@@ -93,7 +93,7 @@ def _evaluate(
             name: model_loss.watched_total(objective.for_whole_step(batches, predictor), advance)
             for name, batches in task.evaluation(micro_batching, found.manifest.step).items()
         }
-    metrics = model_loss.metrics(group) if totals else {}
+    metrics = objective.metrics(model_loss.take_totals().tolist()) if totals else {}
     return {**mean_losses(totals), **{f"val_{name}": own for name, own in metrics.items()}}
 
 
