@@ -6,7 +6,7 @@ rotated by a Hadamard matrix, which spreads them out and leaves the product as i
 Ashkboos et al., 2024).
 
 Tokens get 7 bits. Without VNNI a processor adds pairs of products in 16 bits, which 8 would
-overflow; with 7, the sums are exact on every x86-64 processor.
+overflow; with 7, they cannot. That the sums are exact has been tested with AVX2 and SSE4.1.
 """
 
 import math
@@ -66,14 +66,12 @@ class LinearWeight(NamedTuple):
             yield integers, scales.flatten().float() / _block(self.shape[1])
 
     def _outputs(self) -> Iterator[Tensor]:
-        stored, (outputs, inputs) = self.stored, self.shape
-        count = max(1, _VALUES_QUANTIZED_AT_ONCE // inputs)
-        if self.is_transposed:
-            yield from stored.read().T.split(count)
-            return
-        for first in range(0, outputs, count):
-            rows = torch.empty(min(count, outputs - first), inputs, dtype=stored.dtype)
-            yield stored.read_rows(first, rows)
+        stored, count = self.stored, max(1, _VALUES_QUANTIZED_AT_ONCE // self.shape[1])
+        return (
+            iter(stored.read().T.split(count))
+            if self.is_transposed
+            else stored.read_in_parts(count)
+        )
 
 
 class Int8Matrix(Matrix):
@@ -123,7 +121,7 @@ def _times_rows(tokens: Tensor, tile: Tensor, scales: Tensor) -> Tensor:
     pack = torch.ops.onednn.qlinear_prepack
     if not 0 < len(tokens) <= _FEW_TOKENS:
         return _product(tokens, _TOKEN_ZERO, pack(tile, tokens.shape), scales)
-    # oneDNN is fastest, and exact on every processor, with the left side unsigned.
+    # oneDNN is fastest, and exact without VNNI too, with the left side unsigned.
     unsigned, signed = tile.view(torch.uint8) ^ 128, tokens.view(torch.int8) - _TOKEN_ZERO
     return _product(unsigned, 128, pack(signed, tile.shape), torch.ones(len(tokens))).T * scales
 

@@ -95,9 +95,9 @@ class HeldMatrix(Matrix):
         held = held_dtype(stored.dtype, dtype, device)
         weight = torch.empty(stored.shape, dtype=held, device=device)
         matrix = cls(weight)
-        for first in range(0, len(weight), matrix.tile_rows):
-            part = weight[first : first + matrix.tile_rows]
-            part.copy_(stored.read_rows(first, torch.empty(part.shape, dtype=stored.dtype)))
+        rows = matrix.tile_rows
+        for part, values in zip(weight.split(rows), stored.read_in_parts(rows), strict=True):
+            part.copy_(values)
         return matrix
 
     def rows(self, ids: Tensor) -> Tensor:

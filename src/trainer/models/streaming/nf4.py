@@ -47,11 +47,11 @@ class Nf4Matrix(Matrix):
     def __init__(self, stored: StoredTensor, device: str) -> None:
         super().__init__(stored.shape, is_on_gpu=device == "cuda")
         quantize_4bit = bitsandbytes_functions().quantize_4bit
-        self._packed = {}
-        for first in range(0, self.shape[0], self.product_rows):
-            rows = min(self.product_rows, self.shape[0] - first)
-            tile = stored.read_rows(first, torch.empty(rows, self.shape[1], dtype=stored.dtype))
-            self._packed[first] = quantize_4bit(tile.to(device), blocksize=64, quant_type="nf4")
+        rows = self.product_rows
+        self._packed = {
+            index * rows: quantize_4bit(tile.to(device), blocksize=64, quant_type="nf4")
+            for index, tile in enumerate(stored.read_in_parts(rows))
+        }
 
     def rows(self, ids: Tensor) -> Tensor:
         raise AssertionError("embeddings are not quantised")

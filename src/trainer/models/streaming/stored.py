@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -174,6 +174,12 @@ class StoredTensor:
 
     def read(self) -> Tensor:
         return self.read_rows(0, torch.empty(self.shape, dtype=self.dtype))
+
+    def read_in_parts(self, rows: int) -> Iterator[Tensor]:
+        """Yield it so many rows at a time."""
+        for first in range(0, self.shape[0], rows):
+            shape = min(rows, self.shape[0] - first), *self.shape[1:]
+            yield self.read_rows(first, torch.empty(shape, dtype=self.dtype))
 
     def read_tile(self, first: int, rows: int, buffer: Tensor) -> Tensor:
         start = self.offset + first * self.row_bytes
