@@ -13,6 +13,7 @@ from pathlib import Path
 
 import preference_speed
 import pretraining_speed
+import reward_speed
 import tuning_speed
 from contest import Contest, MissingFileError
 from growth import growth
@@ -33,6 +34,8 @@ CASES = {
     "sft": tuning_speed.sft,
     "dpo": preference_speed.short_pairs,
     "dpo-long": preference_speed.long_pairs,
+    "grpo": reward_speed.short_answers,
+    "grpo-long": reward_speed.long_answers,
     "int8": partial(int8, size="1.7B", steps=8, batch_size=4, speed=1.3),
     "int8-small": partial(int8, size="135M", steps=30, batch_size=8, speed=1),
     "scoring": scoring,

@@ -6,7 +6,18 @@ from functools import cache, partial
 from importlib import metadata
 
 import pytest
-from helpers import CONTINUAL, TINY, TUNE, flags, pairs, prose, questions, write_jsonl
+from helpers import (
+    CONTINUAL,
+    GRPO,
+    TINY,
+    TUNE,
+    flags,
+    pairs,
+    prompts,
+    prose,
+    questions,
+    write_jsonl,
+)
 from hypothesis import HealthCheck, settings
 
 from trainer.cli.app import run
@@ -270,7 +281,10 @@ def tune(trainer, chat_model, records, out):
         data = records
         if pipeline == "dpo" and not (data := records.with_name("pairs.jsonl")).exists():
             write_jsonl(data, pairs(22))
-        settings = {**TUNE, "model": chat_model, "data": data, "out": out, **changes}
+        if pipeline == "grpo" and not (data := records.with_name("prompts.jsonl")).exists():
+            write_jsonl(data, prompts(22))
+        own = TUNE | (GRPO if pipeline == "grpo" else {})
+        settings = {**own, "model": chat_model, "data": data, "out": out, **changes}
         return trainer(pipeline, *flags(**settings), *args, status=status, stop=stop)
 
     return call
@@ -279,6 +293,11 @@ def tune(trainer, chat_model, records, out):
 @pytest.fixture
 def dpo(tune):
     return partial(tune, pipeline="dpo")
+
+
+@pytest.fixture
+def grpo(tune):
+    return partial(tune, pipeline="grpo")
 
 
 @pytest.fixture(params=PIPELINES)

@@ -45,6 +45,7 @@ TUNE = {
     "threads": 1,
     "device": "cpu",
 }
+GRPO = {"reward": "contains", "generations": 4, "max_new_tokens": 4}
 CONTINUAL = {
     "seq_len": 16,
     "segment_tokens": 1000,
@@ -200,6 +201,11 @@ def pairs(count, seed=0):
         }
         for n, row in enumerate(questions(count, seed))
     ]
+
+
+def prompts(count, seed=0):
+    """Questions whose answer is a letter, which about half of a random model's answers contain."""
+    return [row | {"answer": "aet"[n % 3]} for n, row in enumerate(questions(count, seed))]
 
 
 def labelled(count, seed=0):

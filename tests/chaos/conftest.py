@@ -9,7 +9,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from helpers import flip_a_byte, lines, pairs, prose, questions, write_jsonl
+from helpers import flip_a_byte, lines, pairs, prompts, prose, questions, write_jsonl
 from rig import IMAGE, RECIPES, Rig, engine_says
 
 
@@ -73,6 +73,7 @@ def inputs(made_once):
             (place / "text.txt").write_text(prose(6000), encoding="utf-8")
             write_jsonl(place / "rows.jsonl", questions(42))
             write_jsonl(place / "pairs.jsonl", pairs(42))
+            write_jsonl(place / "prompts.jsonl", prompts(42))
         for path in (place / "text.txt", *place.glob("*.jsonl")):
             path.write_text(path.read_text("utf-8").replace("cat", "cow", 1), "utf-8")
         for path in place.glob("*/model.safetensors"):

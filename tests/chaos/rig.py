@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from helpers import CONTINUAL, TINY, TUNE, container_engine, contents, flags, outcome
+from helpers import CONTINUAL, GRPO, TINY, TUNE, container_engine, contents, flags, outcome
 
 from trainer.runs.checkpoints import verify
 
@@ -36,6 +36,9 @@ RECIPES = {
     "instruct": {**_RECORDS, "model": "{}/llama"},
     "lora": {**_RECORDS, "model": "{}/llama", "weights": "streamed", "lora_dropout": 0.1},
     "dpo": {**TUNE, "data": "{}/pairs.jsonl", "model": "{}/gpt2"},
+    # Two steps on each batch, so that some checkpoints hold answers.
+    "grpo": {**TUNE, **GRPO, "data": "{}/prompts.jsonl", "model": "{}/llama"}
+    | {"reward": "regex:[aet]", "iterations": 2, "beta": 0.1},
 }
 
 

@@ -54,7 +54,7 @@ def expected(model, prompt):
     ],
 )
 def test_greedy_answers_are_those_of_transformers(family, changes, monkeypatch):
-    monkeypatch.setattr("trainer.generation.rows._PROMPT_TOKENS_AT_ONCE", 40)
+    monkeypatch.setattr("trainer.generation.rows.PROMPT_TOKENS_AT_ONCE", 40)
     model, asked, rows = tiny_model(family, **changes).eval(), prompts(8), set()
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.add(len(ids[0])))
     assert completed(model, asked) == [expected(model, prompt) for prompt in asked]

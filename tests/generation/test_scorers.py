@@ -3,9 +3,8 @@ import statistics
 
 import pytest
 
-from trainer.data.records.questions import Question
-from trainer.generation.answering import Answer
-from trainer.generation.batched import Completion
+from trainer.data.records.question import Question
+from trainer.generation.answer import Answer, Completion
 from trainer.generation.intervals import Mean
 from trainer.generation.scorers import scorers_of
 

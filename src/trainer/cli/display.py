@@ -149,11 +149,18 @@ class PlainDisplay(Display):
         parts = [f"step {metrics['step']}" + (f"/{self._steps}" if self._steps else "")]
         if "segment" in metrics:
             parts.append(f"segment {metrics['segment']}  epoch {metrics['epoch']}")
-        parts.append(f"loss {format_loss(metrics['loss'])}")
         of_validation = [name for name in metrics if name.startswith("val_")]
-        for name in ("reward_accuracy", "epoch_loss", "train_loss", *of_validation, "probe_loss"):
+        names = ["reward_accuracy", "epoch_loss", "train_loss", *of_validation, "probe_loss"]
+        if "flat_groups" in metrics:  # the loss of reinforcement learning stays near 0
+            names = ["reward", *(name for name in of_validation if name != "val_loss")]
+        else:
+            parts.append(f"loss {format_loss(metrics['loss'])}")
+        for name in names:
             if metrics.get(name) is not None:
                 parts.append(f"{name} {metrics[name]:.4f}")
+        if "flat_groups" in metrics:
+            parts.append(f"length {metrics['completion_tokens']:.0f}")
+            parts.append(f"cut {metrics['cut_answers']:.0%}  flat {metrics['flat_groups']:.0%}")
         parts.append(f"lr {metrics['learning_rate']:.2e}")
         if metrics["tokens_per_second"]:
             parts.append(format_rate(metrics["tokens_per_second"]))

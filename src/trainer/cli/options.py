@@ -21,6 +21,7 @@ _GROUP_ORDER = (
     "Where the inputs are now",
     "Model",
     "Preference loss",
+    "Rewards and sampling",
     "LoRA adapter",
     "Segments",
     "Length and batches",

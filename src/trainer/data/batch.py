@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,15 @@ class MicroBatching(NamedTuple):
 
     tokens: int  # the most in one micro-batch
     share: slice = slice(None)  # this rank's part of the sequences of all ranks
+
+
+def with_row_before(rows: Sequence[Indices]) -> list[Prefix]:
+    """What each row has in common with the one before. It keeps at least its last token."""
+    prefixes = [(0, 0)]
+    for index, (before, row) in enumerate(pairwise(rows)):
+        most = min(len(before), len(row) - 1)
+        prefixes.append((index, int((before[:most] == row[:most]).cumprod().sum())))
+    return prefixes
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Batch:
     inputs: Indices  # rows x positions
     targets: Indices  # the token that follows each input, or IGNORED
     row_lengths: tuple[int, ...] | None = None  # set if the rows are packed into one
+
+    attends_in_blocks: ClassVar[bool] = False  # see `packing.Rows`
 
     @classmethod
     def idle(cls, rows: int | None) -> "Batch":
@@ -84,6 +95,12 @@ class Batch:
         """The position of each packed token within its row."""
         assert self.row_lengths
         return np.concatenate([*map(np.arange, self.row_lengths)])[None]
+
+    @property
+    def rows(self) -> list[Indices]:
+        """The inputs of each packed row."""
+        assert self.row_lengths
+        return np.split(self.inputs[0], np.cumsum(self.row_lengths)[:-1])
 
     def shared_rows(self) -> SharedRows:
         assert self.row_lengths

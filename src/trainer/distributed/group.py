@@ -34,6 +34,10 @@ class ProcessGroup:
         """Return, for each number, its value on every rank, in rank order."""
         return [(number,) for number in numbers]
 
+    def all_gather_objects(self, value: T, check_stop: Callable[[], None]) -> list[T]:
+        """Return every rank's value, in rank order. A long wait for them calls `check_stop`."""
+        return [value]
+
 
 def exit_as_rank(status: int) -> NoReturn:
     """Flush the output and exit at once, without Python's shutdown.

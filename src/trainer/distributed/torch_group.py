@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -26,6 +28,7 @@ log.setLevel(logging.WARNING)  # nodes other than the first are quiet, but must 
 _TIMEOUT = timedelta(days=7)
 # Only for a GPU that hangs under a process that is alive.
 _TIMEOUT_WITH_GPUS = timedelta(minutes=30)
+_SECONDS_BETWEEN_CHECKS = 0.005
 
 
 class TorchProcessGroup(ProcessGroup):
@@ -58,6 +61,16 @@ class TorchProcessGroup(ProcessGroup):
         gathered = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(gathered, own)
         return list(zip(*(values.tolist() for values in gathered), strict=True))
+
+    def all_gather_objects(self, value: T, check_stop: Callable[[], None]) -> list[T]:
+        arrived = dist.barrier(async_op=True)
+        while not arrived.is_completed():
+            check_stop()
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+        arrived.wait()
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
 
 
 def broadcast_tensor(tensor: Tensor) -> Tensor:

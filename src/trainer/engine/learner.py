@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,11 +15,14 @@ from trainer.checkpoint.state import ShardedState, State, StreamedState
 from trainer.data.batch import Batch, MicroBatching
 from trainer.data.mixing import mean_losses
 from trainer.data.order import derive_seed
+from trainer.data.records.question import Question
 from trainer.distributed.group import ProcessGroup
 from trainer.distributed.strategy import parallelize
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.compiling import typical_micro_batch
 from trainer.engine.predictor import ModelPredictor
+from trainer.engine.rewarded import RewardedTask, Rewarder, Scored
+from trainer.engine.rollouts import Rollouts
 from trainer.engine.set_up import allow_tf32, set_up_embedding, set_up_layers, set_up_torch
 from trainer.engine.task import Task
 from trainer.errors import MemoryShortError, Stopped, TrainerError
@@ -46,6 +49,7 @@ log = logging.getLogger(__name__)
 class Evaluation(NamedTuple):
     losses: dict[str, float]  # the mean on each of the task's sets, by the name of its metric
     scores: Metrics  # the objective's own, over all of them
+    shown: Sequence[tuple[Question, Scored]] = ()  # a few answers, if the evaluation generated any
 
 
 class Learner:
@@ -77,6 +81,7 @@ class Learner:
             self._router = self._strategy.run(partial(RouterLoss.of, self.model))
         self._model_loss = self._make_model_loss()
         self.micro_batching = self._choose_micro_batching()
+        self.rollouts = self._make_rollouts()
 
         layers = layers_of(self.model)
         self._num_layers = len(layers)
@@ -106,11 +111,15 @@ class Learner:
     def _step(self, before: Progress, working: Working) -> Progress:
         step, is_float16 = before.step + 1, self._dtype == torch.float16
         loss_scale = (before.loss_scale or _FIRST_LOSS_SCALE) if is_float16 else 1.0
-        batches = self._prefetched.pop(step, None) or self._micro_batches(step)
-        own_tokens = sum(batch.tokens for batch in batches)
-        own_count = sum(map(self._model_loss.count, batches))
         # `count` divides the summed loss. For cross-entropy it is the step's trained tokens.
-        tokens, count = map(int, map(sum, self.group.all_gather(own_tokens, own_count)))
+        if self.rollouts:
+            rollout = self.rollouts.for_step(before, working)
+            batches = self.rollouts.batches(rollout)
+            tokens, count = rollout["tokens"], rollout["divisor"]
+        else:
+            batches = self._prefetched.pop(step, []) or self._micro_batches(step)
+            own = sum(batch.tokens for batch in batches), sum(map(self._model_loss.count, batches))
+            tokens, count = map(int, map(sum, self.group.all_gather(*own)))
         learning_rate = self._task.learning_rate(step)
 
         # A forward pass may change buffers, such as running statistics. A dropped step must not.
@@ -122,11 +131,12 @@ class Learner:
                 torch._foreach_zero_(self._optimizer.gradients)
                 if restore_buffers:
                     restore_buffers()
-            work = (1 + _BACKWARD_WORK) * self._num_layers * own_tokens
+            work = (1 + _BACKWARD_WORK) * self._num_layers * sum(batch.tokens for batch in batches)
             if self._router:
                 work += self._num_layers * sum(batch.tokens for batch in batches[1:])
             # An objective's own forward passes move the bar too.
-            work += int(self._num_layers * self._task.predicted_tokens(1, 2) / self.group.size)
+            predicted = 0 if self.rollouts else self._task.predicted_tokens(1, 2)
+            work += int(self._num_layers * predicted / self.group.size)
             with working(f"Step {step:,}", work) as self._advance:
                 predictor = self.predictor(lambda _: None)
                 batches = list(self._task.objective.for_whole_step(batches, predictor))
@@ -167,9 +177,13 @@ class Learner:
             after.loss_scale, after.steps_at_scale = _next_loss_scale(
                 loss_scale, before.steps_at_scale, has_overflowed=not is_finite
             )
-        return after
+        return self.rollouts.noted(after, rollout) if self.rollouts else after
 
     def evaluate(self, step: int, advance: Advance) -> Evaluation:
+        if self.rollouts:
+            with multiplying_with(self.arithmetic.cpu_library):
+                found = self.rollouts.validate(step, advance)
+            return Evaluation({"val_loss": found.loss}, *found[1:]) if found else Evaluation({}, {})
         model_loss, objective = self._model_loss.for_evaluation(), self._task.objective
         predictor = self.predictor(lambda _: None, for_evaluation=True)
 
@@ -244,6 +258,15 @@ class Learner:
             keeps_casts=not self.is_sharded,
         )
         return model_loss
+
+    def _make_rollouts(self) -> Rollouts | None:
+        """What samples the answers, for a task that trains on the model's own."""
+        if not isinstance(self._task, RewardedTask):
+            return None
+        assert self.arithmetic.generation_batch
+        rows = self.arithmetic.generation_batch
+        rewarder = Rewarder.of(self._task, self.model, self.group, self.check_stop, rows)
+        return Rollouts(rewarder, self._strategy.trained, self._model_loss, self.micro_batching)
 
     def _choose_micro_batching(self) -> MicroBatching:
         """The most tokens in a micro-batch, and which rows of a step this rank takes."""
@@ -332,9 +355,10 @@ class Learner:
     def _prefetch(self, step: int) -> None:
         """Read a step's micro-batches while the GPU is still busy with the step before.
 
-        An error is ignored here, since it comes again when that step is due.
+        An error is ignored here, since it comes again when that step is due. Sampled answers must
+        come from the updated weights, so they are never made ahead.
         """
-        if self._is_on_gpu and step <= self._task.steps:
+        if self._is_on_gpu and not self.rollouts and step <= self._task.steps:
             with suppress(TrainerError, OSError):
                 self._prefetched = {step: self._micro_batches(step)}
 

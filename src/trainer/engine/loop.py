@@ -135,7 +135,7 @@ class Loop:
             raise _diverged(step, f"for {progress.bad_steps} steps the loss was")
         position, is_last = self._task.position(step), step == self._task.steps
         is_eval_due = is_last or position.ends_epoch or _is_multiple(step, settings.eval_interval)
-        losses, scores = self._evaluate(step) if is_eval_due else ({}, {})
+        losses, scores, _ = self._evaluate(step) if is_eval_due else Evaluation({}, {})
         if is_last and not self._ends_well(progress, losses):
             raise _diverged(step, "the final loss is")
         if is_eval_due:
@@ -190,8 +190,10 @@ class Loop:
             self._recorder.save_segment(position.segment, progress, self._state.save_result)
         metrics |= _epoch_metrics(progress, position, self._is_over(progress))
         if was_evaluated or _is_multiple(step, settings.log_interval):
+            self._answers.show_contrast(step)
             rate = self._pace.rate_since_last_asked()
             self._display.logged(self._recorder.log(progress, rate, metrics))
+        self._recorder.warn_of_no_signal(progress)
         progress.is_reported = True
         self._save_if_due(progress, position, keep=bool(losses) and settings.always_save_checkpoint)
         # A replay's last step and --max-segments end the run as a stop request does.
@@ -243,6 +245,7 @@ class Loop:
         with self._display.working("Evaluating", self._task.evaluation_tokens) as advance:
             evaluation = self._learner.evaluate(step, advance)
         self._pace.evaluation_seconds = time.perf_counter() - started
+        self._answers.show_rewarded(step, evaluation.shown)
         return evaluation
 
     def _is_sane(self, progress: Progress, loss: float | None) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import threading
 import time
 import uuid
@@ -18,6 +19,7 @@ from trainer.reporting.card import model_card
 from trainer.reporting.collapse import collapse_of
 from trainer.reporting.outcome import has_same_validation, judge, warning_of
 from trainer.reporting.reporter import Reporter
+from trainer.reporting.rewards import STEPS_BEFORE_WARNING, judge_rewards, lack_of_signal
 from trainer.reporting.scores import metrics_of
 from trainer.reporting.trackers import Trackers
 from trainer.runs import kept
@@ -137,6 +139,13 @@ class Recorder:
             self._write_manifest()
         return line
 
+    def warn_of_no_signal(self, progress: Progress) -> None:
+        """Warn after some steps that taught nothing, and again after ten times as many."""
+        times = progress.steps_without_signal / STEPS_BEFORE_WARNING
+        is_running = progress.step < (self.manifest.steps or 0)  # the end has its own warning
+        if times >= 1 and math.log10(times).is_integer() and is_running:
+            log.warning("%s", warning_of(lack_of_signal(progress, self.manifest.settings)))
+
     def offer_best(
         self, progress: Progress, standing: Standing, validation_key: str, save_model: Write
     ) -> None:
@@ -217,7 +226,10 @@ class Recorder:
                 probes = ("probe_loss", "initial_probe_loss")
                 result |= {name: getattr(progress, name) for name in probes}
             history = self.reporter.history
-            outcome = judge(self.manifest, result, history, progress.first_loss)
+            if self.manifest.has_rewards:
+                outcome = judge_rewards(progress, result, self.manifest.settings)
+            else:
+                outcome = judge(self.manifest, result, history, progress.first_loss)
             result["outcome"] = collapse_of(progress, scores) or outcome
             card = model_card(dataclasses.replace(self.manifest, result=result), self._declared)
             (folder / CARD).write_text(card, encoding="utf-8", errors="replace")
@@ -268,7 +280,7 @@ class Recorder:
             return Progress()
         progress = dataclasses.replace(start.checkpoint.progress)
         if start.origin:
-            progress.bad_steps = 0
+            progress.bad_steps, progress.rollout = 0, None
             if not has_same_validation(start.origin, self.manifest):
                 progress.initial_val_loss = progress.initial_probe_loss = None
                 progress.initial_scores = {}

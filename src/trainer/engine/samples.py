@@ -46,7 +46,9 @@ class Samples:
         is_costly = prompt_bytes > max(_MOST_PROMPT_BYTES, task.row_sizes.longest)
         self._is_on = makes_samples(task, learner.arithmetic) and not is_costly
         # Validation prompts say more than a greeting, and `ValidationAnswers` shows those.
-        self._is_on &= bool(task.settings.sample_prompt or not task.max_new_tokens)
+        self._is_on &= bool(
+            task.settings.sample_prompt or not (task.max_new_tokens or learner.rollouts)
+        )
 
     def offer(self, step: int, *, is_last: bool) -> None:
         """Generate a sample after an evaluation, as long as the time saved up for it allows."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.data.batch import Batch, MicroBatching
 from trainer.data.records.preference_batches import ReferenceBlock
-from trainer.data.records.questions import Question
+from trainer.data.records.question import Question
 from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.engine.weights import TrainedWeights
 from trainer.models.footprint import Footprint, RowSizes

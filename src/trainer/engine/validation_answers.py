@@ -9,21 +9,22 @@ from dataclasses import dataclass, field
 import torch
 
 from trainer.data.order import spread
-from trainer.data.records.questions import Question
+from trainer.data.records.question import Question
 from trainer.distributed.group import ProcessGroup
 from trainer.engine import samples
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.learner import Learner
+from trainer.engine.rewarded import SHOWN, Scored
 from trainer.engine.task import Task
 from trainer.errors import InputError, MetricError, first_line
-from trainer.generation.answering import Answer, Answerer
+from trainer.generation.answer import Answer
+from trainer.generation.answering import Answerer
 from trainer.generation.batched import spare_memory
 from trainer.generation.sampling import Sampling
 from trainer.host.memory import release_freed_memory
 from trainer.progress import Advance, Display
 from trainer.reporting.reporter import Reporter
 
-SHOWN = 4
 _MOST_TOKENS_TO_SHOW = 128
 # With this much to spare, the batches are the same whatever else the machine is doing.
 _MOST_BYTES = {"cpu": 1 << 30, "cuda": 8 << 30}
@@ -85,6 +86,24 @@ class ValidationAnswers:
             self._has_failed = True
         self._next_sample = started + (time.monotonic() - started) / samples.SHARE_OF_TIME
 
+    def show_rewarded(self, step: int, answers: Sequence[tuple[Question, Scored]]) -> None:
+        """Note some of the answers by which an evaluation has found its reward."""
+        if answers and self._is_showing:
+            texts = (
+                (own.messages[-1]["content"], own.reference or "", to.text) for own, to in answers
+            )
+            self.reporter.answered(step, list(texts))
+
+    def show_contrast(self, step: int) -> None:
+        """Note a high and a low scoring answer of that step, if it sampled any."""
+        rollouts = self.learner.rollouts
+        if rollouts and rollouts.contrast and self._is_showing:
+            self.reporter.contrasted(step, *rollouts.contrast)
+
+    @property
+    def _is_showing(self) -> bool:
+        return self.task.settings.report_samples and self.learner.is_rank_zero
+
     def _answer(self, questions: Sequence[Question], tokens: int, advance: Advance) -> list[Answer]:
         task, learner, device = self.task, self.learner, self.learner.arithmetic.device
         release_freed_memory()
@@ -109,7 +128,7 @@ class ValidationAnswers:
         return answers
 
     def _show(self, step: int, answers: Sequence[Answer]) -> None:
-        if not (self.task.settings.report_samples and self.learner.is_rank_zero):
+        if not self._is_showing:
             return
         self.reporter.answered(
             step,

@@ -1,45 +1,51 @@
 """Has a model answer the questions of records, in its chat template."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterable, Sequence
 
 from transformers import PreTrainedModel
 
 from trainer.data.order import derive_seed
 from trainer.data.records.answers import Answers
 from trainer.data.records.chat import ChatFormat
-from trainer.data.records.questions import Question
+from trainer.data.records.question import Question
 from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.errors import BadRecordError, InputError
-from trainer.generation.batched import BatchGenerator, Completion, Prompt
+from trainer.generation.answer import Answer, Completion
+from trainer.generation.batched import BatchGenerator, FixedBatches, Prompt
 from trainer.generation.sampling import Sampling
 from trainer.progress import Advance
 
 
-@dataclass(frozen=True)
-class Answer:
-    """What a model answered to a question."""
-
-    question: Question
-    completion: Completion
-    text: str  # all that it wrote
-    reasoning: str
-    reply: str  # what follows the reasoning
-    reference: str | None  # the question's, likewise without reasoning
-
-
 class Answerer:
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Tokenizer, sampling: Sampling, spare_bytes: int
+        self,
+        model: PreTrainedModel,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        room: int | FixedBatches,
     ) -> None:
+        """`room` is as in `BatchGenerator`."""
         self._tokenizer, self._seed = tokenizer, sampling.seed
         self._chat = chat = ChatFormat(tokenizer)
         self._layout = Answers(chat)
-        self._generator = BatchGenerator(model, sampling, tokenizer.size, chat.end_id, spare_bytes)
+        self._generator = BatchGenerator(model, sampling, tokenizer.size, chat.end_id, room)
+
+    def greedy(self) -> "Answerer":
+        """One for the same model that takes the likeliest token."""
+        other = copy.copy(self)
+        other._generator = self._generator.greedy()
+        return other
 
     def answer(self, numbered: Iterable[tuple[int, Question]], advance: Advance) -> list[Answer]:
         """Answer each question, with the randomness that follows from its number."""
         asked = [(question, self._prompt(number, question)) for number, question in numbered]
+        return self.answer_prompts(asked, advance)
+
+    def answer_prompts(
+        self, asked: Sequence[tuple[Question, Prompt]], advance: Advance
+    ) -> list[Answer]:
+        """Answer questions that have been tokenised."""
         done = self._generator.generate([prompt for _, prompt in asked], advance)
         return [self._read(*own, new) for own, new in zip(asked, done, strict=True)]
 
@@ -55,7 +61,9 @@ class Answerer:
         text = self._tokenizer.decode_after(prompt.ids, completion.ids)
         # The tags around reasoning may be special tokens, which that text lacks.
         tagged = self._tokenizer.backend.decode(completion.ids, skip_special_tokens=False)
-        reasoning, reply = self._layout.split({"content": tagged})
-        reference = question.reference and self._layout.split({"content": question.reference})[1]
+        reasoning, reply = self._layout.split_text(tagged)
+        reference = question.reference and self._layout.split_text(question.reference)[1]
         reply = text if reply == tagged else reply
-        return Answer(question, completion, text, reasoning, reply, reference)
+        before = self._tokenizer.backend.decode(prompt.ids[-8:], skip_special_tokens=False)
+        has_format = self._layout.has_reasoning_format(before, tagged)
+        return Answer(question, completion, text, reasoning, reply, reference, has_format)

@@ -4,27 +4,32 @@ Prompts of like length share a batch. What they all begin with is read once, and
 ended leaves the batch, so that no step computes for it.
 """
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, cast
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
-from transformers import PreTrainedModel, TopKLogitsWarper, TopPLogitsWarper
+from transformers import PreTrainedModel
 
-from trainer.generation.rows import Rows, try_batch
+from trainer.generation.answer import Completion
+from trainer.generation.choosing import choose
+from trainer.generation.grouped_rows import GroupedRows
+from trainer.generation.rows import BatchRows, Rows, try_batch
 from trainer.generation.sampling import ATTENTION_KERNELS, Sampling, generate, known_only
 from trainer.host import devices
 from trainer.host.memory import resident_memory
 from trainer.models.end_token import end_ids
-from trainer.models.kernels.packing import usual_attention
+from trainer.models.kernels.packing import ROW_ATTENTION, usual_attention
 from trainer.models.source import context_length
 from trainer.progress import Advance
 
-_MOST_ROWS = {"cpu": 128, "cuda": 512}
+MOST_ROWS = {"cpu": 128, "cuda": 512}
 # A layer's cache is copied as it grows, and its keys and values are repeated for each head.
 _CACHE_MARGIN = 1.5
 _COPIES_OF_LOGITS = 6
@@ -39,12 +44,12 @@ class Prompt:
     seed: int = 0
 
 
-@dataclass
-class Completion:
-    """The new ids, without the end token. If it has not ended, a limit on length has cut it."""
+@dataclass(frozen=True)
+class FixedBatches:
+    """Batches whose size is given. They round alike however much memory is free."""
 
-    ids: list[int] = dataclasses.field(default_factory=list)
-    has_ended: bool = False
+    rows: int
+    longest_row: int  # a prompt with its completion
 
 
 class BatchGenerator:
@@ -54,96 +59,113 @@ class BatchGenerator:
         sampling: Sampling,
         vocab_size: int,
         end_id: int | None,
-        spare_bytes: int,
+        room: int | FixedBatches,
     ) -> None:
-        """`spare_bytes` is what the cache and the logits of a batch may take."""
+        """`room` is the bytes that the cache and the logits of a batch may take, or its size."""
         self._model, self._sampling, self._vocab_size = model.eval(), sampling, vocab_size
-        self._end_id, self._spare_bytes = end_id, spare_bytes
+        self._end_id, self._room = end_id, room
         self._ends = {*end_ids(model), end_id}
-        self._context = context_length(model.config)
-        with usual_attention(model):
-            self._bytes_per_token = try_batch(model)
+        self._longest_row = context_length(model.config) + 1
+        self._grouped: Callable[[], BatchRows] | None = None
+        self._bytes_per_token = 0
+        if isinstance(room, FixedBatches):
+            self._longest_row = room.longest_row
+            if model.config._attn_implementation == ROW_ATTENTION:
+                grouped = partial(
+                    GroupedRows, model, min(sampling.max_new_tokens, room.longest_row)
+                )
+                self._bytes_per_token = try_batch(model, grouped)
+                self._grouped = grouped if self._bytes_per_token else None
+        if not self._grouped:
+            with usual_attention(model):
+                self._bytes_per_token = try_batch(model)
+
+    def greedy(self) -> "BatchGenerator":
+        other = copy.copy(self)
+        other._sampling = dataclasses.replace(self._sampling, temperature=0.0)
+        return other
 
     def generate(self, prompts: Sequence[Prompt], advance: Advance) -> list[Completion]:
         """A completion for each prompt. `advance` counts those that are done.
 
         None goes beyond the model's context, so a prompt that overflows it gets an empty one.
         """
-        done = [Completion() for _ in prompts]
+        done = [Completion(limit=max(1, self._room_after(prompt))) for prompt in prompts]
         fitting = [index for index, prompt in enumerate(prompts) if self._room_after(prompt) > 0]
         advance(len(prompts) - len(fitting))
         fitting.sort(key=lambda index: -len(prompts[index].ids))
-        complete = self._together if self._bytes_per_token else self._singly
-        with usual_attention(self._model):
+        fill = self._together if self._bytes_per_token else self._singly
+        with nullcontext() if self._grouped else usual_attention(self._model):
             for batch in self._batches(fitting, prompts):
-                complete([prompts[at] for at in batch], [done[at] for at in batch], advance)
+                fill([prompts[at] for at in batch], [done[at] for at in batch], advance)
         return done
 
     def _room_after(self, prompt: Prompt) -> int:
-        return min(self._sampling.max_new_tokens, self._context + 1 - len(prompt.ids))
+        return min(self._sampling.max_new_tokens, self._longest_row - len(prompt.ids))
 
     def _batches(self, longest_first: list[int], prompts: Sequence[Prompt]) -> Iterator[list[int]]:
-        logits = 4 * _COPIES_OF_LOGITS * self._vocab_size
         while longest_first:
-            longest = prompts[longest_first[0]]
-            cache = (len(longest.ids) + self._room_after(longest)) * self._bytes_per_token
-            rows = int(self._spare_bytes / (_CACHE_MARGIN * cache + logits))
-            rows = max(1, min(rows, _MOST_ROWS[self._model.device.type]))
+            if isinstance(self._room, FixedBatches):
+                rows = self._room.rows
+            else:
+                longest = prompts[longest_first[0]]
+                cache = (len(longest.ids) + self._room_after(longest)) * self._bytes_per_token
+                rows = int(self._room / bytes_of_a_row(cache, self._vocab_size))
+                rows = max(1, min(rows, MOST_ROWS[self._model.device.type]))
             yield longest_first[:rows]
             longest_first = longest_first[rows:]
 
     def _singly(self, prompts: list[Prompt], done: list[Completion], advance: Advance) -> None:
         for prompt, completion in zip(prompts, done, strict=True):
-            room = self._room_after(prompt)
             own = dataclasses.replace(
-                self._sampling, seed=prompt.seed, max_new_tokens=room, uses_generation_config=False
+                self._sampling,
+                seed=prompt.seed,
+                max_new_tokens=completion.limit,
+                uses_generation_config=False,
             )
-            completion.ids = generate(
+            new = generate(
                 self._model, prompt.ids, own, self._vocab_size, self._end_id, lambda _: None
             )
-            completion.has_ended = len(completion.ids) < room
+            completion.ids, completion.end_id = new.ids, new.end_id
             advance(1)
 
     @torch.no_grad()
     @sdpa_kernel(ATTENTION_KERNELS)
     def _together(self, prompts: list[Prompt], done: list[Completion], advance: Advance) -> None:
-        rows = Rows(self._model)
+        rows = self._grouped() if self._grouped else Rows(self._model)
         logits = rows.read_prompts([prompt.ids for prompt in prompts])
-        live = [
-            (completion, self._room_after(prompt), np.random.default_rng(prompt.seed))
-            for prompt, completion in zip(prompts, done, strict=True)
-        ]
+        live = [*zip(done, (np.random.default_rng(own.seed) for own in prompts), strict=True)]
         while True:
-            tokens = self._choose(logits, [chance.random() for _, _, chance in live])
+            tokens = self._choose(known_only(logits.float(), self._vocab_size), live)
             going_on = []
             for place, token in enumerate(tokens.tolist()):
-                completion, room, _ = live[place]
-                completion.has_ended = token in self._ends
-                if not completion.has_ended:
+                completion = live[place][0]
+                if token in self._ends:
+                    completion.end_id = token
+                else:
                     completion.ids.append(token)
-                    going_on += [place] if len(completion.ids) < room else []
+                    going_on += [place] if len(completion.ids) < completion.limit else []
             advance(len(live) - len(going_on))
             if not going_on:
                 return
             if len(going_on) < len(live):
+                going_on = rows.keep(going_on)
                 live, tokens = [live[place] for place in going_on], tokens[going_on]
-                rows.keep(going_on)
             logits = rows.read_next(tokens)
 
-    def _choose(self, logits: Tensor, draws: list[float]) -> Tensor:
-        """Each row's next token: the likeliest, or the one on which its uniform draw falls."""
-        sampling, scores = self._sampling, cast(Any, known_only(logits.float(), self._vocab_size))
-        if sampling.is_greedy:
-            return cast(Tensor, scores.argmax(-1))
-        scores, unused = scores / sampling.temperature, cast(Any, None)
-        if sampling.top_k:
-            scores = TopKLogitsWarper(sampling.top_k)(unused, scores)
-        if sampling.top_p < 1:
-            scores = TopPLogitsWarper(sampling.top_p)(unused, scores)
-        # On the CPU, since a GPU has no deterministic cumulative sum.
-        bounds = scores.softmax(-1).cpu().double().cumsum(-1)
-        places = torch.tensor(draws, dtype=torch.float64)[:, None] * bounds[:, -1:]
-        return torch.searchsorted(bounds, places, right=True)[:, 0].to(logits.device)
+    def _choose(self, logits: Tensor, live: list[tuple[Completion, np.random.Generator]]) -> Tensor:
+        """Each row's next token. A sampled one adds to the entropy of its completion."""
+        if self._sampling.is_greedy:
+            return logits.argmax(-1)
+        tokens, entropies = choose(logits, self._sampling, [chance.random() for _, chance in live])
+        for (completion, _), entropy in zip(live, entropies, strict=True):
+            completion.entropy = (completion.entropy or 0.0) + entropy
+        return tokens
+
+
+def bytes_of_a_row(cache_bytes: int, vocab_size: int) -> float:
+    """The memory that one more row of a batch takes, given that of its keys and values."""
+    return _CACHE_MARGIN * cache_bytes + 4 * _COPIES_OF_LOGITS * vocab_size
 
 
 def spare_memory(device: str, limit: int | None, processes: int = 1) -> int:

@@ -1,9 +1,9 @@
 """Rows of different lengths in one key-value cache, and whether a model allows that."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from trainer.host.faults import explain_fault
 
-_PROMPT_TOKENS_AT_ONCE = 1024
+PROMPT_TOKENS_AT_ONCE = 1024
 _TOLERANCE = 0.02  # of the logits' size: above the rounding of bfloat16, and far below a fault
 
 
@@ -45,7 +45,15 @@ class Rows:
         return sum(part[0, :, 0].nbytes for part in held)
 
     def read_prompts(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """Read the prompts, padded so that all end together, and return the next token's logits."""
+        """Read each distinct prompt once, and return the next token's logits for every row."""
+        numbers = {ids: number for number, ids in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        logits = self._read_distinct([*numbers])
+        if len(numbers) == len(prompts):
+            return logits
+        return logits[self.keep([numbers[tuple(ids)] for ids in prompts])]
+
+    def _read_distinct(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        """Read the prompts, padded so that all end together."""
         shared: list[int] = []
         # Padding that followed a shared prefix would count towards a sliding window.
         if len(prompts) > 1 and DynamicSlidingWindowLayer not in self._kinds:
@@ -61,15 +69,17 @@ class Rows:
         """Read one more token of each row, and return the next token's logits."""
         return self._read(tokens[:, None], torch.ones_like(tokens)[:, None])
 
-    def keep(self, places: list[int]) -> None:
+    def keep(self, places: list[int]) -> list[int]:
+        """Keep those rows, and return them in their new order."""
         kept = torch.tensor(places, device=self._mask.device)
         self._cache.batch_select_indices(kept)
         self._mask = self._mask[kept]
+        return places
 
     def _read_in_parts(self, rows: Sequence[Sequence[int]]) -> Tensor:
         longest, device = max(map(len, rows)), self._mask.device
         padded = torch.tensor([[-1] * (longest - len(row)) + [*row] for row in rows], device=device)
-        for part in padded.split(max(1, _PROMPT_TOKENS_AT_ONCE // len(rows)), dim=1):
+        for part in padded.split(max(1, PROMPT_TOKENS_AT_ONCE // len(rows)), dim=1):
             logits = self._read(part.clamp(min=0), (part >= 0).long())
         return logits
 
@@ -86,12 +96,23 @@ class Rows:
         return cast(Tensor, output.logits[:, -1])
 
 
+class BatchRows(Protocol):
+    """What `Rows` and `GroupedRows` both do."""
+
+    @property
+    def bytes_per_token(self) -> int: ...
+    def read_prompts(self, prompts: Sequence[Sequence[int]]) -> Tensor: ...
+    def read_next(self, tokens: Tensor) -> Tensor: ...
+    def keep(self, places: list[int]) -> list[int]: ...
+
+
 @torch.no_grad()
-def try_batch(model: PreTrainedModel) -> int:
-    """The cache's bytes for each token, or 0 unless a padded row gives the model's own logits."""
+def try_batch(model: PreTrainedModel, new_rows: Callable[[], BatchRows] | None = None) -> int:
+    """The cache's bytes for each token, or 0 unless a row of a batch has the model's own logits."""
     try:
-        if not (rows := Rows(model)).may_be_padded:
+        if not (padded := Rows(model)).may_be_padded:
             return 0
+        rows = new_rows() if new_rows else padded
         rows.read_prompts([[1, 2, 3, 4, 5], [1, 6]])
         rows.keep([1])
         found = rows.read_next(torch.tensor([7], device=model.device))[0].float()

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
 from trainer.errors import TrainerError
+from trainer.generation.answer import Completion
 from trainer.models.custom.model import CustomModel
 from trainer.models.end_token import end_ids
 from trainer.models.source import context_length
@@ -82,8 +83,8 @@ def generate(
     vocab_size: int,
     end_id: int | None,
     advance: Advance,
-) -> list[int]:
-    """Continue the prompt, and return the new ids without the end token."""
+) -> Completion:
+    """Continue the prompt until the model ends it, or a limit does."""
     ends = end_ids(model) + ([] if end_id is None else [end_id])
     options: dict[str, object] = {"do_sample": False}
     if not sampling.is_greedy:
@@ -115,5 +116,5 @@ def generate(
             )
         ids += output[0, len(window) :].tolist()
         if ids[-1] in ends:
-            return ids[len(prompt) : -1]
-    return ids[len(prompt) :]
+            return Completion(ids[len(prompt) : -1], ids[-1], sampling.max_new_tokens)
+    return Completion(ids[len(prompt) :], None, sampling.max_new_tokens)

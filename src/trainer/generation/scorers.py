@@ -7,17 +7,16 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-from trainer.data.records.questions import Question
+from trainer.data.records.question import Question
 from trainer.errors import InputError, TrainerError
-from trainer.generation.answering import Answer
-from trainer.generation.batched import Completion
+from trainer.generation.answer import Answer, Completion
 from trainer.models.custom.named_code import NamedCode
 from trainer.settings.scoring import REGEX, names_code
 
@@ -36,36 +35,44 @@ class Scorer:
     needs_reference: bool = False
     sha256: str | None = None  # of the user's code
 
-    def require_references(self, questions: Iterable[Question], remedy: str) -> None:
+    def require_references(
+        self, questions: Iterable[Question], remedy: str, flag: str = "--metric"
+    ) -> None:
         """Refuse a metric that can score none of the references."""
         blanks = (Answer(own, Completion(), "", "", "", own.reference) for own in questions)
         if self.needs_reference and all(self.score([blank]) == [None] for blank in blanks):
             kind = {"number": " with a number in it", "json": " that is JSON"}.get(self.name, "")
             raise InputError(
-                f"--metric {self.name} needs a reference answer{kind}, and no record has one.",
+                f"{flag} {self.name} needs a reference answer{kind}, and no record has one.",
                 remedy,
             )
 
 
-def scorers_of(specs: Sequence[str]) -> list[Scorer]:
-    """The scorers that --metric names. Where two have one name, each is called as it was given."""
-    scorers = list(map(_scorer, specs))
-    counts = Counter(scorer.name for scorer in scorers)
+def scorer_names(specs: Sequence[str]) -> list[str]:
+    """The name of each metric. Where two have one name, each is called as it was given."""
+    names = ["regex" if spec.startswith(REGEX) else spec.rpartition(":")[2] for spec in specs]
     return [
-        replace(own, name=spec) if counts[own.name] > 1 else own
-        for spec, own in zip(specs, scorers, strict=True)
+        spec if names.count(name) > 1 else name for spec, name in zip(specs, names, strict=True)
     ]
 
 
-def _scorer(spec: str) -> Scorer:
+def scorers_of(
+    specs: Sequence[str], flag: str = "--metric", keywords: Mapping[str, object] | None = None
+) -> list[Scorer]:
+    """The scorers that `flag` names. The user's functions are given `keywords` too."""
+    named = zip(specs, scorer_names(specs), strict=True)
+    return [_scorer(spec, name, flag, keywords or {}) for spec, name in named]
+
+
+def _scorer(spec: str, name: str, flag: str, keywords: Mapping[str, object]) -> Scorer:
     if spec.startswith(REGEX):
         find = re.compile(spec.removeprefix(REGEX)).search
-        return Scorer(
-            "regex", lambda given: [float(bool(find(own.reply.strip()))) for own in given]
-        )
+        return Scorer(name, lambda given: [float(bool(find(own.reply.strip()))) for own in given])
     if names_code(spec):
-        function = _RewardFunction(spec, "--metric")
-        return Scorer(spec.rpartition(":")[2], function.score, sha256=function.sha256)
+        function = _RewardFunction(spec, flag, keywords)
+        return Scorer(name, function.score, sha256=function.sha256)
+    if of_form := _OF_FORM.get(spec):
+        return Scorer(name, lambda given: [float(of_form(own)) for own in given])
 
     def score(answer: Answer) -> Score:
         if answer.reference is None:
@@ -132,10 +139,18 @@ _BUILT_IN: dict[str, Callable[[str, str], float | None]] = {
     "number": _same_number,
     "json": _same_json,
 }
+_OF_FORM: dict[str, Callable[[Answer], float]] = {
+    "think_format": lambda answer: answer.has_reasoning_format,
+    "length_penalty": lambda answer: -len(answer.completion.ids) / answer.completion.limit,
+}
 
 
 class _RewardFunction(NamedCode):
     """A function with the signature of a reward function in TRL."""
+
+    def __init__(self, spec: str, flag: str, keywords: Mapping[str, object]) -> None:
+        super().__init__(spec, flag)
+        self._keywords, self._needs_turns = keywords, False
 
     @contextmanager
     def running(self, what: str, kind: type[TrainerError]) -> Iterator[None]:
@@ -144,10 +159,17 @@ class _RewardFunction(NamedCode):
             yield
 
     def score(self, answers: Sequence[Answer]) -> list[Score]:
-        what = f"Scoring the answers from {answers[0].question.where} on"
-        with self.running(what, InputError):
-            result = self.function(**self._taken(_arguments(answers)))
-            result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        first, last = answers[0].question, answers[-1].question
+        what = f"to {first.where}" if first is last else f"from {first.where} on"
+        with self.running(f"Scoring the answers {what}", InputError):
+            try:
+                result = self._call(answers)
+            except TypeError as error:
+                # As from completion[0]["content"]. Every prompt is a chat here, so it may have one.
+                if self._needs_turns or not str(error).startswith("string indices"):
+                    raise
+                self._needs_turns = True
+                result = self._call(answers)
         result = result.tolist() if hasattr(result, "tolist") else result
         if not (isinstance(result, list | tuple) and len(result) == len(answers)):
             raise InputError(
@@ -155,6 +177,11 @@ class _RewardFunction(NamedCode):
                 "It must return a list with a number, or None, for each.",
             )
         return [self._checked(*pair) for pair in zip(result, answers, strict=True)]
+
+    def _call(self, answers: Sequence[Answer]) -> Any:
+        arguments = _arguments(answers, as_turns=self._needs_turns) | dict(self._keywords)
+        result = self.function(**self._taken(arguments))
+        return asyncio.run(result) if inspect.iscoroutine(result) else result
 
     def _taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(self.function).parameters
@@ -171,17 +198,19 @@ class _RewardFunction(NamedCode):
         )
 
 
-def _arguments(answers: Sequence[Answer]) -> dict[str, Any]:
+def _arguments(answers: Sequence[Answer], *, as_turns: bool) -> dict[str, Any]:
     """A list for each column, with prompts and completions as turns if the records have turns."""
     questions = [answer.question for answer in answers]
     names = dict.fromkeys(name for question in questions for name in question.columns)
     return {
         "references": [question.reference for question in questions],
         **{name: [question.columns.get(name) for question in questions] for name in names},
-        "prompts": [question.prompt for question in questions],
+        "prompts": [own.messages if as_turns else own.prompt for own in questions],
         "completions": [
-            [{"role": "assistant", "content": own.text}] if own.question.has_turns else own.text
+            [{"role": "assistant", "content": own.text}]
+            if as_turns or own.question.has_turns
+            else own.text
             for own in answers
         ],
-        "completion_ids": [answer.completion.ids for answer in answers],
+        "completion_ids": [answer.completion.with_end for answer in answers],
     }

@@ -49,5 +49,6 @@ class TextGenerator:
 
     def _generate(self, ids: list[int], end_id: int | None) -> tuple[str, bool]:
         with self._display.working("Writing", self._sampling.max_new_tokens) as advance:
-            new = generate(self._model, ids, self._sampling, self._tokenizer.size, end_id, advance)
+            size = self._tokenizer.size
+            new = generate(self._model, ids, self._sampling, size, end_id, advance).ids
         return self._tokenizer.decode_after(ids, new), len(new) < self._sampling.max_new_tokens

@@ -143,7 +143,7 @@ def _require_same_command(own: TrainSettings, decision: Decision) -> None:
 
 def _require_same_inputs(task: Task, decision: Decision) -> None:
     names = ("data", "val_data", "data_weights", "tokenizer", "model", "adapter", "model_factory")
-    for name in names:
+    for name in (*names, "reward"):
         if task.inputs.get(name) != decision.inputs.get(name):
             raise _differs(f"the {name} has other content than on node 0")
     for name in changed_side_inputs(decision.inputs, task.inputs):

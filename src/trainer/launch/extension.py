@@ -18,7 +18,9 @@ from trainer.runs.manifest import Manifest
 from trainer.runs.start import Start
 from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
+from trainer.settings.preferences import PreferenceSettings
 from trainer.settings.records import EpochSettings
+from trainer.settings.rewards import refuse_unnamed_rewards
 from trainer.settings.scoring import names_code
 from trainer.settings.training import TrainSettings
 
@@ -90,7 +92,11 @@ def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[Tr
         names -= {"time_budget"}
     if "warmup_ratio" in chosen:
         names -= {"warmup_steps"}
-    if "loss" in chosen and settings.as_dict()["loss"] != run.settings.get("loss"):
+    if (
+        isinstance(settings, PreferenceSettings)
+        and "loss" in chosen
+        and settings.loss != run.settings.get("loss")
+    ):
         names -= {"beta", "sft_weight", "train_on"}  # whose defaults follow from it
     for side in ("prompt", "response"):
         if chosen & (pair := {f"{side}_field", f"{side}_template"}):
@@ -106,6 +112,10 @@ def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[Tr
             "This run has a metric of your own, whose code runs only if you name it now.",
             f"Give --metric again. The run had {', '.join(metrics)}.",
         )
+    if "reward" not in chosen:
+        refuse_unnamed_rewards(run.settings)
+    elif len(settings.as_dict()["reward"] or ()) != len(run.settings["reward"]):
+        names -= {"reward_weights"}
     resolved = resolved.with_recorded(record, names - chosen - {*_NEVER_FROM_THE_RUN})
     if "min_lr" in chosen:
         return resolved

@@ -17,7 +17,11 @@ from trainer.runs.start import Start
 from trainer.settings.training import EFFECTIVE_BATCH, TrainSettings
 
 _NOT_COMPARED = ("revision", "bos", "base_class", *DESCRIPTIONS)  # their hashes are
-_INPUT_NAMES = {"data": "the training data", "val_data": "the validation data"}
+_INPUT_NAMES = {
+    "data": "the training data",
+    "val_data": "the validation data",
+    "reward": "the list of rewards, or the file of one,",
+}
 _SAVED_WITH_THE_RUN = ("model/", "adapter/", "tokenizer/")  # how those side inputs are named
 
 log = logging.getLogger(__name__)

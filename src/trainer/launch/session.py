@@ -121,7 +121,7 @@ class Session:
 
     def _computing(self, manifest: Manifest) -> dict[str, Any]:
         """The arithmetic, and all else about this launch that can change rounding."""
-        return dataclasses.asdict(self.arithmetic) | environment.what_decides_rounding(
+        return self.arithmetic.as_dict() | environment.what_decides_rounding(
             manifest.environment, self.task.weights.libraries, portable=self.arithmetic.portable
         )
 

@@ -20,6 +20,7 @@ class RowSizes:
     mean: float
     longest: int
     max_step_tokens: float = math.inf  # a file of records may hold fewer tokens than a step takes
+    per_example: int = 1  # the rows that a step has for each one that its batch size counts
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ class Head:
             return None
         return cls(linear, model.config.get_text_config())
 
+    def divide_logits(self, temperature: float) -> None:
+        self._scale /= temperature
+        self._cap = self._cap and self._cap / temperature
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self._adjust(self._linear(hidden))
 

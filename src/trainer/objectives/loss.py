@@ -39,7 +39,7 @@ class ModelLoss:
         A fast path is used only if it gives the model's own logits on a trial: here, or on the copy
         of the model that `known` comes from.
         """
-        self._model = model
+        self.model = model
         self._dtype = dtype
         self._objective = objective
         self._is_our_own = longest_row is None
@@ -57,6 +57,8 @@ class ModelLoss:
             was_training = model.training
             self._try_fast_paths(longest_row)
             model.train(was_training)
+        if self.head:
+            self.head.divide_logits(objective.temperature)
 
     @property
     def fast_paths(self) -> FastPaths:
@@ -109,7 +111,7 @@ class ModelLoss:
         """The sum of the objective's totals since the last call."""
         totals, self._totals = self._totals, None
         if totals is None:
-            size, device = self._objective.num_totals, self._model.device
+            size, device = self._objective.num_totals, self.model.device
             return torch.zeros(size, dtype=torch.float64, device=device)
         return totals
 
@@ -151,22 +153,24 @@ class ModelLoss:
         self, batches: Iterable[Batch], loss_of: Callable[[Batch], Tensor]
     ) -> tuple[float, int]:
         """The summed loss with dropout off, and the count to divide it by."""
-        was_training = self._model.training
-        self._model.eval()
+        was_training = self.model.training
+        self.model.eval()
         try:
-            total = torch.zeros((), dtype=torch.float64, device=self._model.device)
+            total = torch.zeros((), dtype=torch.float64, device=self.model.device)
             count = 0
             for batch in batches:
                 total += loss_of(batch)
                 count += self.count(batch)
             return total.item(), count
         finally:
-            self._model.train(was_training)
+            self.model.train(was_training)
 
     def _log_probs(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if self.head:
             return self.head.log_probs(outputs, targets, self._dtype)
-        return -F.cross_entropy(outputs.float(), targets, reduction="none")
+        logits, temperature = outputs.float(), self._objective.temperature
+        logits = logits if temperature == 1 else logits / temperature
+        return -F.cross_entropy(logits, targets, reduction="none")
 
     def _at_trained_tokens(
         self, batch: Batch, router: RouterLoss | None
@@ -178,7 +182,7 @@ class ModelLoss:
         shared = batch.shared_rows() if self.packs and batch.row_lengths else None
         places = shared.places if shared else np.arange(batch.tokens)
         router_logits: list[tuple[Tensor, ...]] = []
-        with self._precision():
+        with self.precision():
             outputs = self._outputs(batch, shared, router_logits if router else None)
         is_trained = batch.targets.ravel() != IGNORED
         targets = self._tensor(batch.targets.ravel()[is_trained])
@@ -206,7 +210,7 @@ class ModelLoss:
         def run(ids: Tensor, **options: Any) -> Tensor:
             if self._has_routers:
                 options["output_router_logits"] = router_logits is not None
-            module = self._model.base_model if self.head else self._model
+            module = self.model.base_model if self.head else self.model
             output = module(input_ids=ids, use_cache=False, **options)
             if router_logits is not None:
                 router_logits.append(output.router_logits)
@@ -216,7 +220,9 @@ class ModelLoss:
 
         if shared:
             inputs, positions = batch.inputs[:, shared.held], batch.positions[:, shared.held]
-            rows = packing.Rows(shared.lengths, shared.prefixes, shared.places)
+            rows = packing.Rows(
+                shared.lengths, shared.prefixes, shared.places, in_blocks=batch.attends_in_blocks
+            )
             return run(self._tensor(inputs), position_ids=self._tensor(positions), rows=rows)
         ids, lengths = self._tensor(batch.inputs), batch.row_lengths
         if lengths is None:
@@ -225,7 +231,7 @@ class ModelLoss:
 
     @torch.no_grad()
     def _try_fast_paths(self, longest_row: int) -> None:
-        model = self._model.eval()
+        model = self.model.eval()
         first, second = (min(length, longest_row) for length in TRIAL_ROWS)
         ids = np.arange(first + second)[None] % model.config.get_text_config().vocab_size
         ids[0, first] = ids[0, 0]  # so that the rows have a shared prefix
@@ -254,9 +260,9 @@ class ModelLoss:
                 model.set_attn_implementation(usual)
                 self.packs = False
 
-    def _precision(self) -> torch.autocast:
+    def precision(self) -> torch.autocast:
         is_mixed = self._dtype != torch.float32
-        return torch.autocast(self._model.device.type, self._dtype, is_mixed, self._keeps_casts)
+        return torch.autocast(self.model.device.type, self._dtype, is_mixed, self._keeps_casts)
 
     def _tensor(self, array: Any) -> Tensor:
-        return to_device(array, self._model.device)
+        return to_device(array, self.model.device)

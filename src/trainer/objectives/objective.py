@@ -40,6 +40,11 @@ class Objective(ABC):
     # The metrics that an evaluation reports too. The first chooses best/, by its highest value.
     scores: ClassVar[tuple[str, ...]] = ()
 
+    @property
+    def temperature(self) -> float:
+        """What divides the logits before the softmax."""
+        return 1.0
+
     @abstractmethod
     def summed_loss(self, log_probs: "Tensor", batch: "Batch") -> "Tensor":
         """The loss of one micro-batch, as a sum.

@@ -13,6 +13,7 @@ _MODULES = (
     "trainer.pipelines.instruct",
     "trainer.pipelines.lora",
     "trainer.pipelines.dpo",
+    "trainer.pipelines.grpo",
 )
 
 PIPELINES: dict[str, Pipeline] = {

@@ -10,15 +10,17 @@ from typing import Any
 
 from trainer.distributed.group import ProcessGroup
 from trainer.engine.arithmetic import Arithmetic
+from trainer.engine.rewarded import RewardedTask
 from trainer.engine.task import Task
 from trainer.errors import InputError
 from trainer.host import cpu_library, devices
 from trainer.host.limits import usable_cores
+from trainer.planning.generation import GenerationPlanner
 from trainer.planning.memory import Planner
 from trainer.settings.declare import flag
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
-from trainer.units import format_bytes
+from trainer.units import counted, format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -104,13 +106,22 @@ def choose_arithmetic(
     is_same_group = before.get("processes", 1) == group.local_size
     threads = (value("threads") if is_same_group else settings.threads) or usable_cores()
     repeatable = value("deterministic"), settings.portable
+    description, peak, rows = planner.describe(plan), planner.peak_bytes(plan), None
+    if isinstance(task, RewardedTask):
+        generation = GenerationPlanner(task, planner, plan, device, dtype, group.size)
+        asked = task.settings.generation_batch if resolved.is_asked("generation_batch") else None
+        rows = generation.choose(asked, before, is_retry=ceiling is not None)
+        description += f", {counted(rows, 'answer')} generated at once"
+        peak = max(peak, generation.peak_bytes(rows))
     return Choice(
         Arithmetic(
-            device, dtype, threads, compiles, *repeatable, **vars(plan), cpu_library=library
+            *(device, dtype, threads, compiles, *repeatable),
+            **vars(plan),
+            cpu_library=library,
+            generation_batch=rows,
         ),
-        f"{planner.describe(plan)}: about {format_bytes(planner.peak_bytes(plan))} "
-        f"of {format_bytes(planner.allowed)}",
-        planner.peak_bytes(plan),
+        f"{description}: about {format_bytes(peak)} of {format_bytes(planner.allowed)}",
+        peak,
         planner.allowed,
         planner.ceiling_below(plan),
     )

@@ -136,6 +136,7 @@ class Duration:
         computing += evaluations * evaluated * timings.evaluated_token
         # Unlike an evaluation, these are in the precision of training.
         predicted = min(timings.evaluated_token, timings.trained_token / 2)
+        predicted = 0.0 if timings.includes_sampling else predicted
         computing += task.predicted_tokens(self.steps_done, last_step) * predicted
         sampling = timings.sample_answers * (2 if self.steps_done == 0 else 1)  # first and last
         return computing / self.processes + steps * timings.update + writing + sampling

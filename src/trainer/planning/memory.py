@@ -29,6 +29,7 @@ from trainer.objectives.objective import CROSS_ENTROPY, CrossEntropy, Objective
 from trainer.settings.adapter import adapter_settings
 from trainer.settings.declare import flag
 from trainer.settings.layers import Resolved
+from trainer.settings.rewards import RewardSettings
 from trainer.settings.training import TrainSettings
 from trainer.units import format_bytes, format_limit
 
@@ -104,7 +105,10 @@ class Planner:
         group = group or ProcessGroup()
         self._processes = group.size
         self._adds_to_head_in_place = group.size == 1 and isinstance(objective, CrossEntropy)
-        self._rows_per_rank = math.ceil(self._settings.sequences_per_step / group.size)
+        examples = math.ceil(self._settings.sequences_per_step / group.size)
+        self._rows_per_rank = examples * rows.per_example
+        self._samples = isinstance(self._settings, RewardSettings)
+        self._keeps_reference = isinstance(self._settings, RewardSettings) and self._settings.beta
         adapter = adapter_settings(self._settings)
         self._quantized = adapter.quantize_base if adapter else "none"
         self._asked_weights = adapter.weights if adapter else "auto"
@@ -156,6 +160,15 @@ class Planner:
     def peak_bytes(self, plan: Plan) -> int:
         """The estimated peak memory of one process, or on a GPU that of its card."""
         return self._base_bytes + self._tensor_bytes(plan)
+
+    def peak_bytes_beside(self, plan: Plan, extra: int) -> int:
+        """The same between steps, during forward passes that hold so many bytes of their own."""
+        return self._base_bytes + self._between_steps(plan) + extra
+
+    def usually_fits(self, plan: Plan, extra: int) -> bool:
+        """Whether that fits in what this machine usually allows, whatever is in use just now."""
+        needed = _BASE_BYTES[self._device] + self._between_steps(plan) + extra
+        return needed <= self._usually_allowed
 
     def describe(self, plan: Plan) -> str:
         weights = f"weights {plan.weights}, " if self._footprint.frozen else ""
@@ -210,6 +223,11 @@ class Planner:
         head = (1 if self._adds_to_head_in_place else 2) * footprint.head_bytes
         return self._state_bytes(plan) + self._scratch_bytes(tokens) + head + activations
 
+    def _between_steps(self, plan: Plan) -> int:
+        footprint = self._footprint
+        casts = 0 if self._dtype == "float32" else 2 * footprint.trained_parameters
+        return self._state_bytes(plan) + casts + self._scratch_bytes(self._rows.longest)
+
     def _scratch_bytes(self, tokens: int) -> int:
         """The temporary buffers of a micro-batch of that many tokens, such as chunks of logits."""
         footprint, frozen = self._footprint, self._footprint.frozen
@@ -224,6 +242,7 @@ class Planner:
         """The bytes of weights, gradients and optimizer state, which stay throughout a step."""
         footprint, frozen = self._footprint, self._footprint.frozen
         trained = _BYTES_PER_PARAMETER * footprint.trained_parameters
+        trained += 4 * footprint.trained_parameters if self._keeps_reference else 0
         outside = (frozen or footprint).parameters - footprint.in_layers
         if plan.parallel == "fsdp":
             # Gathered whole, with their gradients: everything outside the layers, and two layers.
@@ -266,7 +285,8 @@ class Planner:
         if self._settings.parallel != "auto":
             return [self._settings.parallel]
         can_shard = self._footprint.in_layers and self._footprint.can_be_sharded
-        return ["ddp", "fsdp"] if can_shard and self._quantized == "none" else ["ddp"]
+        can_shard = can_shard and self._quantized == "none" and not self._samples
+        return ["ddp", "fsdp"] if can_shard else ["ddp"]
 
     def _micro_batch_choices(self) -> list[int]:
         """The micro-batch sizes to consider, in tokens.

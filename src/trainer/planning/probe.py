@@ -45,6 +45,7 @@ class Timings:
     evaluated_token: float
     update: float
     sample_answers: float = 0.0  # all of one evaluation, if they run to their limit
+    includes_sampling: bool = False  # whether `trained_token` has all the work of a step
 
 
 def like_decoding(task: Task) -> Batch:

@@ -20,6 +20,7 @@ from trainer.distributed.group import ProcessGroup
 from trainer.engine.arithmetic import Arithmetic
 from trainer.engine.compiling import naming_compile_failures
 from trainer.engine.learner import Learner
+from trainer.engine.rewarded import RewardedTask
 from trainer.engine.task import Task
 from trainer.engine.validation_answers import tokens_to_show
 from trainer.host.memory import MemoryGuard, forget_peak, release_freed_memory
@@ -80,6 +81,7 @@ def _measure(
     shown = tokens_to_show(task, arithmetic)
     answers = shown and shown * min(timer.decode(), timer.decode())
     timings = Timings(token * group.size, evaluated_token * group.size, update, answers)
+    timings = dataclasses.replace(timings, includes_sampling=isinstance(task, RewardedTask))
     return Measurement(timings, _SHARE_OF_A_SECOND_START * starting)
 
 
@@ -118,6 +120,11 @@ class _Timer:
             # Not 0: weights that start at zero would stay so, and zeros multiply faster.
             learning_rate=lambda _: task.settings.learning_rate / 10,
         )
+        if isinstance(task, RewardedTask):
+            asked = task.validation_prompts()
+            few = asked[: arithmetic.generation_batch]
+            tokens = task.evaluation_tokens * len(few) // max(1, len(asked))
+            vars(short).update(validation_prompts=lambda: few, evaluation_tokens=tokens)
         guard = MemoryGuard(None if self._is_on_gpu else task.settings.memory_limit)
         self._learner = Learner(short, arithmetic, group, guard.check)
 
@@ -129,6 +136,8 @@ class _Timer:
         self._progress = after = self._learner.step(before, Display().working)
         seconds = self._since(started)
         self.was_cut = any(self._group.all_gather(after.step in self._cut_steps)[0])
+        if isinstance(self._task, RewardedTask):  # whose `tokens` are only an upper bound
+            return _Work(seconds, self._task.tokens // self._task.steps)
         return _Work(seconds, after.tokens - before.tokens)
 
     def evaluate(self, micro_batches: int) -> _Work:

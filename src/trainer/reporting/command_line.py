@@ -85,16 +85,21 @@ def _flags(run: Manifest, declared: Mapping[str, Declaration], short: Shorten) -
 
 
 def _text(name: str, value: Any, declaration: Declaration, short: Shorten) -> str:
-    if name == "metric":
-        value = value[0]  # only the first decides the weights
-    if name == "model_factory" or (name == "metric" and names_code(value)):
-        place, _, function = value.rpartition(":")
-        return f"{short(place)}:{function}"
+    if name in ("metric", "model_factory"):  # only the first metric decides the weights
+        return _code_text(value[0] if name == "metric" else value, short)
+    if name == "reward":
+        specs = [_code_text(spec, short) for spec in value]
+        return specs[0] if len(specs) == 1 else json.dumps(specs)
     if declaration.parser is sources.SOURCES:
         return sources.as_text(value, short)
     if declaration.parser in (values.PATH, values.TOKENIZER):
         return short(value)
     return json.dumps(value) if isinstance(value, Mapping | list) else str(value)
+
+
+def _code_text(spec: str, short: Shorten) -> str:
+    place, _, function = spec.rpartition(":")
+    return f"{short(place)}:{function}" if names_code(spec) else spec
 
 
 def _wrapped(words: list[str]) -> str:

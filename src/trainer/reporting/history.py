@@ -8,6 +8,8 @@ from typing import Any, TypeGuard
 from trainer.runs.folder import RunFolder, is_reading
 
 _OF_PREFERENCES = ("reward_accuracy", "reward_margin", "chosen_log_prob", "rejected_log_prob")
+_OF_REWARDS = ("reward", "completion_tokens", "cut_answers", "flat_groups", "entropy", "kl")
+_MAX_CONTRASTS = 8
 _MAX_POINTS = 800
 _MAX_SAMPLES = 6
 _MAX_ANSWERED_STEPS = 50
@@ -56,6 +58,7 @@ class History:
         self.curves: defaultdict[str, Curve] = defaultdict(Curve)
         self.samples: list[dict[str, Any]] = []  # the first, and the newest
         self.answers: dict[int, list[list[str]]] = {}  # by step: the first, and the newest
+        self.contrasts: dict[int, list[Any]] = {}  # by step, from all along the run
         self.last_step: dict[str, Any] = {}
         self.last_reading: dict[str, Any] = {}
 
@@ -75,7 +78,8 @@ class History:
     def add_step(self, line: dict[str, Any]) -> None:
         self.last_step = line
         names = ("loss", "train_loss", "epoch_loss", "probe_loss", *_of_validation(line))
-        self._add(line, *_OF_PREFERENCES)
+        self._add(line, *_OF_PREFERENCES, *_OF_REWARDS)
+        self._add(line, *(name for name in line if name.startswith("reward/")))
         self._add(line, *names, "learning_rate", "grad_norm", "tokens_per_second")
 
     def add_reading(self, line: dict[str, Any]) -> None:
@@ -86,6 +90,13 @@ class History:
             self.answers[line["step"]] = line["answers"]
             if len(self.answers) > _MAX_ANSWERED_STEPS:
                 del self.answers[sorted(self.answers)[1]]
+        elif "contrast" in line:
+            self.contrasts[line["step"]] = line["contrast"]
+            if len(steps := sorted(self.contrasts)) > _MAX_CONTRASTS:
+                crowded = min(
+                    range(1, len(steps) - 1), key=lambda at: steps[at + 1] - steps[at - 1]
+                )
+                del self.contrasts[steps[crowded]]
         elif line["step"] == 0:  # of the model that the run starts from
             self._add(line, "probe_loss", *_of_validation(line))
         else:

@@ -13,6 +13,7 @@ from trainer.reporting.history import History, is_measure
 from trainer.runs.manifest import Manifest
 from trainer.runs.schemas import Outcome
 from trainer.settings.preferences import PreferenceSettings
+from trainer.settings.rewards import RewardSettings
 
 
 class _Margin(NamedTuple):
@@ -79,7 +80,10 @@ def has_same_validation(origin: Mapping[str, Any], run: Manifest) -> bool:
         iterations = settings.get("eval_iters")  # without it, all records are scored
         windows = iterations and (iterations, settings["batch_size"])
         data = inputs.get("val_data"), inputs.get("data_weights")
-        return data, settings["seq_len"], windows, PreferenceSettings.loss_recipe(settings)
+        loss = RewardSettings.reward_recipe(settings, inputs) or PreferenceSettings.loss_recipe(
+            settings
+        )
+        return data, settings["seq_len"], windows, loss
 
     return batches(origin["settings"], origin["inputs"]) == batches(run.settings, run.inputs)
 

@@ -44,7 +44,11 @@ def ranked(runs: Sequence[Listed]) -> list[dict[str, Any]]:
 
 def _scored_on(run: Manifest) -> str:
     """A text that is equal for runs whose scores can be compared."""
-    if metrics := run.settings.get("metric"):  # a score does not depend on the tokenizer
+    rewards = (
+        [run.inputs["reward"], run.settings.get("reward_weights")] if run.has_rewards else None
+    )
+    if metrics := run.settings.get("metric") or (rewards and [rewards]):
+        # A score does not depend on the tokenizer.
         sources = [*run.inputs.get("sources", ()), *run.inputs.get("val_sources", ())]
         return json.dumps([metrics[0], [source.get("held_out_keys") for source in sources]])
     return json.dumps(run.inputs.get("val_data") or run.inputs.get("stream", {}).get("validation"))

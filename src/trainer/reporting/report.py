@@ -40,6 +40,11 @@ _OF_PREFERENCES = {
     "Reward margin": {"reward_margin": "training", "val_reward_margin": "validation"},
     "Log-probability of an answer": {"chosen_log_prob": "chosen", "rejected_log_prob": "rejected"},
 }
+_OF_REWARDS = {
+    "Tokens of an answer": {"completion_tokens": "mean"},
+    "Shares": {"flat_groups": "groups with equal rewards", "cut_answers": "cut answers"},
+    "Entropy, nats a token": {"entropy": "entropy"},
+}
 _CHARTS = {
     "Learning rate": {"learning_rate": "learning rate"},
     "Gradient norm": {"grad_norm": "before clipping"},
@@ -61,7 +66,9 @@ def render(
             resumes,
             unit=1 << 20 if "MiB" in title else 1,
         )
-        for title, labels in _curves_by_chart(history).items()
+        for title, labels in (_curves_of_rewards if run.has_rewards else _curves_by_chart)(
+            history
+        ).items()
     ]
     settings: dict[str, dict[str, str]] = {}
     for name, setting in declared.items():
@@ -78,7 +85,7 @@ def render(
         figures=_figures(folder, run, history),
         charts=charts,
         samples=history.samples[::-1],
-        answers=_answers(run, history),
+        answers=_answers(run, history) + _contrasts(history),
         summary=start_lines(folder, run),
         check=f"trainer reproduce {shlex.quote(str(folder.path))}",
         command=command_line(run, declared),
@@ -100,6 +107,34 @@ def _curves_by_chart(history: History) -> dict[str, dict[str, str]]:
     others = [name for name in scored(history) if not any(name in chart for chart in own.values())]
     scores = {f"Validation {name[len('val_') :]}": {name: "score"} for name in others}
     return {"Loss": _LOSSES | of_sources, **own, **scores, **_CHARTS}
+
+
+def _curves_of_rewards(history: History) -> dict[str, dict[str, str]]:
+    """The same for reinforcement learning, whose loss stays near 0 and says nothing."""
+    parts = [name for name in history.curves if name.startswith("reward/")]
+    rewards = {
+        name.replace("reward", "Reward", 1).replace("/", ": ", 1): {
+            name: "sampled",
+            f"val_{name}": "validation, greedy",
+        }
+        for name in ["reward", *(parts if len(parts) > 1 else [])]
+    }
+    divergence = {"KL divergence": {"kl": "from the reference"}} if "kl" in history.curves else {}
+    return {**rewards, **_OF_REWARDS, **divergence, **_CHARTS}
+
+
+def _contrasts(history: History) -> list[dict[str, str]]:
+    """A high and a low scoring answer at some steps, the newest first."""
+    return [
+        {
+            f"prompt, at step {step:,}": prompt,
+            f"highest reward, {high_reward:.3g}": high,
+            f"lowest reward, {low_reward:.3g}": low,
+        }
+        for step, (prompt, high, high_reward, low, low_reward) in reversed(
+            history.contrasts.items()
+        )
+    ]
 
 
 def _answers(run: Manifest, history: History) -> list[dict[str, str]]:
@@ -126,7 +161,7 @@ def _figures(folder: RunFolder, run: Manifest, history: History) -> dict[str, st
     metrics = metrics_so_far(run, history, best)
     figures |= {f"validation {name}": change_in_words(metric) for name, metric in metrics.items()}
     for name, label in (("loss", "training"), ("val_loss", "validation"), ("probe_loss", "probe")):
-        if (loss := curves[name].last) is not None:
+        if (loss := curves[name].last) is not None and not run.has_rewards:
             figures[f"{label} loss"] = f"{loss:.4f}"
     if best:
         chosen_by = best_in_words(best.get("metrics", {}), best["val_loss"])

@@ -75,6 +75,15 @@ class Reporter:
         """Note some validation prompts, each with its reference and the model's answer."""
         self._note({"step": step, "answers": [list(map(_shortened, texts)) for texts in answers]})
 
+    def contrasted(
+        self, step: int, prompt: str, high: str, high_reward: float, low: str, low_reward: float
+    ) -> None:
+        """Note a high and a low scoring answer to one prompt, at up to a hundred steps."""
+        last = max(self.history.contrasts, default=None)
+        if last is None or step - last >= (self._run.steps or 0) / 100:
+            prompt, high, low = map(_shortened, (prompt, high, low))
+            self._note({"step": step, "contrast": [prompt, high, high_reward, low, low_reward]})
+
     def renew(self) -> None:
         """Rewrite report.html."""
         folder = self._folder

@@ -57,7 +57,8 @@ def show_end(display: Display, folder: RunFolder, manifest: Manifest, seconds: f
         kind = "probe" if "probe_loss" in result else "val"
         initial = result[f"initial_{kind}_loss"]
         change = "" if initial is None else f", from {initial:.4f}"
-        lines[f"{kind} loss"] = f"{result[f'{kind}_loss']:.4f}{change}"
+        if not manifest.has_rewards:
+            lines[f"{kind} loss"] = f"{result[f'{kind}_loss']:.4f}{change}"
         judge = next(iter(metrics), None)  # what chose best/
         best = (
             f"{result['best_val_loss']:.4f}"

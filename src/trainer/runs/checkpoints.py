@@ -9,7 +9,7 @@ from typing import Any
 
 from trainer.runs import kept
 from trainer.runs.manifest import Manifest, read_if_valid, require_known_format
-from trainer.runs.schemas import CheckpointMarker, state_problem
+from trainer.runs.schemas import CheckpointMarker, Rollout, state_problem
 from trainer.storage import files
 from trainer.storage.json_files import DamageError, read_json
 from trainer.storage.unchanged import HashedFile
@@ -53,6 +53,10 @@ class Progress:
     best_score: float | None = None
     best_loss: float | None = None
     evaluations_without_gain: int = 0
+    # For reinforcement learning: answers that later steps train on too, and the steps since any
+    # answer had an advantage.
+    rollout: Rollout | None = None
+    steps_without_signal: int = 0
 
     @property
     def last_logged_step(self) -> int:

@@ -53,6 +53,11 @@ class Manifest:
         return len(stream.get("rounds") or stream.get("parts", ())) > 1
 
     @property
+    def has_rewards(self) -> bool:
+        """Whether it trains on rewards. Its `val_loss` is then the negative of their mean."""
+        return "reward" in self.inputs
+
+    @property
     def has_stopped_early(self) -> bool:
         return bool(self.result and self.result.get("stopped_early"))
 

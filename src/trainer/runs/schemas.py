@@ -41,6 +41,7 @@ class _Arithmetic(TypedDict):
     recomputed_layers: NotRequired[_Count]
     parallel: NotRequired[Literal["auto", "ddp", "fsdp"]]
     cpu_library: NotRequired[Literal["default", "onednn"]]
+    generation_batch: NotRequired[_Positive]
 
 
 ARITHMETIC_KEYS = tuple(_Arithmetic.__annotations__)
@@ -68,6 +69,7 @@ class _Settings(_Arithmetic):
     time_budget: NotRequired[_Measure]
     patience: NotRequired[_Positive | None]
     metric: NotRequired[list[str] | None]
+    reward: NotRequired[list[str]]
     data: _Name | _Sources
     val_data: _Name | _Sources | None
     model: NotRequired[_Name | None]
@@ -153,7 +155,7 @@ class _Export(TypedDict):
 
 
 class Outcome(TypedDict):
-    verdict: str  # ok, worse_than_start, past_best or collapsed
+    verdict: str  # ok, worse_than_start, past_best, collapsed or no_signal
     problem: str | None
     advice: str | None
 
@@ -246,6 +248,30 @@ _SECTIONS_BY_SETTING: dict[str, dict[str, type]] = {
 }
 
 
+class SampledAnswer(TypedDict):
+    ids: list[_Count]  # with its end token
+    advantage: float
+    copies: _Positive  # how often it was sampled
+    # Of each token: under the weights that sampled it, and under the reference's.
+    old_log_probs: NotRequired[list[float]]
+    reference_log_probs: NotRequired[list[float]]
+
+
+class SampledGroup(TypedDict):
+    prompt: list[_Count]
+    answers: list[SampledAnswer]
+
+
+class Rollout(TypedDict):
+    """A batch of scored answers. Its groups have only those whose gradient is not zero."""
+
+    groups: list[SampledGroup]
+    divisor: _Positive  # of the summed loss
+    tokens: _Count
+    has_signal: bool
+    metrics: dict[str, float | None]
+
+
 class _Progress(TypedDict):
     step: _Count
     tokens: _Count
@@ -254,6 +280,8 @@ class _Progress(TypedDict):
     scores: NotRequired[_Scores]
     initial_scores: NotRequired[_Scores]
     evaluations_without_gain: NotRequired[_Count]
+    rollout: NotRequired[Rollout | None]
+    steps_without_signal: NotRequired[_Count]
 
 
 class _State(TypedDict):
@@ -266,6 +294,8 @@ class _Reading(TypedDict):
     time: str
     sample: NotRequired[str]
     answers: NotRequired[list[tuple[str, str, str]]]  # a prompt, its reference and the answer
+    # A prompt, and the answers to it with the highest and the lowest reward, each with that.
+    contrast: NotRequired[tuple[str, str, _Finite, str, _Finite]]
 
 
 class CheckpointMarker(TypedDict):

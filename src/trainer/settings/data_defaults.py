@@ -13,6 +13,7 @@ from trainer.settings.adapter import adapter_settings
 from trainer.settings.layers import Resolved
 from trainer.settings.preferences import PreferenceSettings
 from trainer.settings.records import TuneSettings
+from trainer.settings.rewards import RewardSettings
 
 
 class _Rates(NamedTuple):
@@ -28,6 +29,10 @@ _SUPERVISED = _Rates(1e-3, -1 / 2, 2), _Rates(6e-5, -1, 4)
 _OF_PREFERENCES = (
     _Rates(8.5e-4, -1 / 2, power_of_records=-1 / 2),
     _Rates(5e-5, -1, power_of_records=-1 / 2),
+)
+_OF_REWARDS = (
+    _Rates(1.5e-3, -1 / 2, power_of_records=-1 / 2),
+    _Rates(8e-5, -1, power_of_records=-1 / 2),
 )
 # Where the sweeps end, the rate stops rising.
 _RECORDS, _WIDTH = 24, 576
@@ -106,6 +111,7 @@ def _rate(settings: TuneSettings, facts: DataFacts) -> float:
         return settings.learning_rate
     adapter = adapter_settings(settings)
     both = _OF_PREFERENCES if isinstance(settings, PreferenceSettings) else _SUPERVISED
+    both = _OF_REWARDS if isinstance(settings, RewardSettings) else both
     rates = both[0] if adapter else both[1]
     rate = rates.peak * (max(facts.records, _RECORDS) / _RECORDS) ** rates.power_of_records
     rate *= (max(facts.width, _WIDTH) / _WIDTH) ** rates.power_of_width

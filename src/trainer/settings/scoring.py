@@ -11,9 +11,9 @@ import yaml
 from trainer.settings import values as v
 from trainer.settings.declare import Kind, Settings, When, setting
 
-BUILT_IN_METRICS = ("exact", "contains", "f1", "number", "json")
+BUILT_IN_METRICS = ("exact", "contains", "f1", "number", "json", "think_format", "length_penalty")
 REGEX = "regex:"
-_KINDS = f"{', '.join(BUILT_IN_METRICS)}, regex:PATTERN or FILE.py:NAME"
+METRIC_KINDS = f"{', '.join(BUILT_IN_METRICS)}, regex:PATTERN or FILE.py:NAME"
 
 
 def names_code(spec: str) -> bool:
@@ -28,7 +28,7 @@ def _metric(text: str) -> str:
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"a regular expression after {REGEX} ({error})") from None
     elif text not in BUILT_IN_METRICS and not re.fullmatch(r".+:\w+(\.\w+)*", text):
-        raise ValueError(_KINDS)
+        raise ValueError(METRIC_KINDS)
     return text
 
 
@@ -39,7 +39,7 @@ def _metrics(text: str) -> list[str]:
         try:
             items = json.loads(text) if text.startswith('["') else yaml.load(text, yaml.BaseLoader)
         except (ValueError, yaml.YAMLError, RecursionError):
-            raise ValueError(_KINDS) from None
+            raise ValueError(METRIC_KINDS) from None
     return [_metric(item) for item in dict.fromkeys(map(str, items))]
 
 
@@ -55,7 +55,7 @@ class AnswerSettings(Settings):
         None,
         METRICS,
         Kind.FREE,
-        f"Generate an answer to each record and score it: {_KINDS}. It may repeat.",
+        f"Generate an answer to each record and score it: {METRIC_KINDS}. It may repeat.",
     )
     predictions: str | None = setting(
         None, v.PATH, Kind.FREE, "Write each prompt, its answer and its scores to this JSONL file."
@@ -98,7 +98,7 @@ class MetricSettings(Settings):
         None,
         METRICS,
         Kind.FREE,
-        f"At each evaluation, answer the validation records and score them: {_KINDS}. It may "
+        f"At each evaluation, answer the validation records and score them: {METRIC_KINDS}. It may "
         "repeat, and the first chooses best/.",
     )
     max_new_tokens: int | None = setting(

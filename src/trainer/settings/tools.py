@@ -110,6 +110,12 @@ class MovedInputs(Settings):
         Kind.FREE,
         "Your own metric, if --patience watched it. Code runs only if named.",
     )
+    reward: list[str] | None = setting(
+        None,
+        METRICS,
+        Kind.FREE,
+        "Each reward of your own that the run had. Code runs only if named.",
+    )
     trust_remote_code: bool = remote_code_switch()
 
 

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.data.batch import MicroBatching
 from trainer.data.mixing import mean_losses
@@ -20,9 +20,14 @@ from trainer.runs.manifest import Manifest
 from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
 from trainer.settings.records import trusts_remote_code
+from trainer.settings.rewards import refuse_unnamed_rewards
 from trainer.settings.sources import as_text
 from trainer.settings.training import TrainSettings
 from trainer.storage import volumes
+
+if TYPE_CHECKING:
+    from trainer.engine.rewarded import RewardedTask
+    from trainer.objectives.loss import ModelLoss
 
 _DATA = ("data", "val_data")
 
@@ -67,6 +72,7 @@ def _evaluate(
 
     from trainer.engine.predictor import ModelPredictor
     from trainer.engine.reference import compute_reference
+    from trainer.engine.rewarded import RewardedTask
     from trainer.objectives.loss import ModelLoss
     from trainer.tools.loading import open_model
 
@@ -76,6 +82,10 @@ def _evaluate(
         model, fast_paths = open_model(base, adapter, task.settings, device, task.settings.seq_len)
         return ModelLoss(model, torch.float32, task.longest_row, fast_paths, objective)
 
+    is_on_source = found.is_adapter or source.is_custom
+    saved = source if is_on_source else found, found if found.is_adapter else None
+    if isinstance(task, RewardedTask):
+        return _evaluate_rewards(task, opened(*saved), found, display)
     if blocks := task.reference_blocks(task.steps, lambda: None):
         reference = ModelPredictor(opened(source, source.adapter).row_sums, group)
         with display.working("Computing the reference", len(blocks)) as advance:
@@ -84,8 +94,7 @@ def _evaluate(
                 advance(1)
         del reference
         gc.collect()
-    is_on_source = found.is_adapter or source.is_custom
-    model_loss = opened(source if is_on_source else found, found if found.is_adapter else None)
+    model_loss = opened(*saved)
     predictor = ModelPredictor(model_loss.row_sums, group)
     assert found.manifest
     with display.working("Evaluating", task.evaluation_tokens) as advance:
@@ -95,6 +104,21 @@ def _evaluate(
         }
     metrics = objective.metrics(model_loss.take_totals().tolist()) if totals else {}
     return {**mean_losses(totals), **{f"val_{name}": own for name, own in metrics.items()}}
+
+
+def _evaluate_rewards(
+    task: "RewardedTask", model_loss: "ModelLoss", found: ModelSource, display: Display
+) -> dict[str, float | None]:
+    from trainer.engine.rewarded import Rewarder
+
+    assert found.manifest
+    rows = task.settings.generation_batch or found.manifest.settings["generation_batch"]
+    rewarder = Rewarder.of(task, model_loss.model, ProcessGroup(), lambda: None, rows)
+    with display.working("Evaluating", task.evaluation_tokens) as advance:
+        if not (validation := rewarder.validate(found.manifest.step, advance)):
+            return {}
+    scores = {f"val_{name}": score for name, score in validation.scores.items()}
+    return {"val_loss": validation.loss, **scores}
 
 
 def _check_validation(
@@ -128,6 +152,8 @@ def _as_in_run(run: Manifest, resolved: Resolved[TrainSettings]) -> Resolved[Tra
     # Code runs only if it is named now, and never because a run folder names it.
     names = (_deciding(resolved) | {"resume", "batch_size", "eval_iters"}) - {"model_factory"}
     names -= {"chat_template"}  # the saved model has its text
+    if run.has_rewards and not resolved.is_given("reward"):
+        refuse_unnamed_rewards(run.settings)
     if resolved.is_given("data") and resolved.settings.data != run.settings["data"]:
         names -= {"val_data", "data_weights"}
     return resolved.with_recorded(run.settings | {key: located(run, key) for key in _DATA}, names)

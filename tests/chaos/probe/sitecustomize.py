@@ -17,6 +17,8 @@ PHASES = {
     "trainer.data.tokens.prepare": {"Preparation._write": "preparing"},
     "trainer.data.records.writer": {"Writer.write_all": "preparing"},
     "trainer.engine.reference": {"Reference.fill": "reference"},
+    "trainer.engine.rollouts": {"Rollouts.for_step": "sampling"},
+    "trainer.generation.rewards": {"Rewards.score": "scoring"},
     "trainer.engine.learner": {"Learner.step": "steps", "Learner.evaluate": "evaluation"},
     "trainer.runs.checkpoints": {"Checkpoints.save": "saving", "Checkpoints._remove": "pruning"},
     "trainer.engine.recorder": {

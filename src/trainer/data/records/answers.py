@@ -27,6 +27,14 @@ class _Tags(NamedTuple):
     closing: str
     gap: str
 
+    def split(self, text: str) -> tuple[str, str]:
+        """The reasoning and the reply."""
+        if self.closing not in text:
+            return "", text
+        # The opening tag is missing from answers that were written after a prompt that held it.
+        reasoning, _, reply = text.partition(self.closing)
+        return reasoning.replace(self.opening, "", 1).strip(), reply.lstrip()
+
 
 _THINK = _Tags("<think>", "</think>", "\n\n")
 # A model's tags, by text in its template.
@@ -78,11 +86,21 @@ class Answers:
         content, tags = message["content"], self._tags
         if reasoning := message.get("reasoning_content", "").strip():
             return reasoning, content
-        if tags is None or tags.closing not in content:
-            return "", content
-        # The opening tag is missing from answers that were written after a prompt that held it.
-        reasoning, _, reply = content.partition(tags.closing)
-        return reasoning.replace(tags.opening, "", 1).strip(), reply.lstrip()
+        return tags.split(content) if tags else ("", content)
+
+    def split_text(self, text: str) -> tuple[str, str]:
+        """The same for generated text. A model with no tags of its own may have learnt <think>."""
+        return (self._tags or _THINK).split(text)
+
+    def has_reasoning_format(self, prompt: str, text: str) -> bool:
+        """Whether `text` is reasoning between one pair of tags, and then a reply.
+
+        The opening tag may be the end of the prompt.
+        """
+        tags = self._tags or _THINK
+        text = tags.opening + text if prompt.rstrip().endswith(tags.opening) else text.lstrip()
+        is_one_pair = text.count(tags.opening) == text.count(tags.closing) == 1
+        return is_one_pair and text.startswith(tags.opening) and all(tags.split(text))
 
     def loses_reasoning(self, message: Message, text: str) -> bool:
         """Whether `text` lacks some of an answer that has reasoning."""

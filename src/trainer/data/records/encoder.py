@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from trainer.data.records.answers import Answers, Exchange
 from trainer.data.records.chat import ChatFormat
@@ -74,8 +75,8 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, seq_len: int, *, train_on_all: bool) -> None:
         self.remarks: Counter[str] = Counter()
         self._tokenizer = tokenizer
-        self._chat = ChatFormat(tokenizer)
-        self._answers = Answers(self._chat)
+        self.chat = ChatFormat(tokenizer)
+        self._answers = Answers(self.chat)
         self._seq_len = seq_len
         self._train_on_all = train_on_all
         self._most_chars = max(_CHARS_ALWAYS_READ, seq_len * _MOST_CHARS_PER_TOKEN)
@@ -86,17 +87,30 @@ class Encoder:
         """Tokenise and mask a record. Returns None if its text, prompt or answer is empty."""
         if isinstance(record, str):
             return self._cut([self._text_row(record)]) if record.strip() else None
-        if not self._tokenizer.chat_templates:
-            raise InputError(
-                "This model has no chat template to lay out prompts and answers.",
-                "Use `trainer instruct`, or an instruction-tuned model, or pass --chat-template.",
-            )
+        self.require_template()
         self._tidy(record)
         if record.has_an_empty_side():
             return None
         if self._train_on_all:
             return self._cut([self._whole_row(record)])
         return self._cut(*self._answer_rows(record))
+
+    def require_template(self) -> None:
+        if not self._tokenizer.chat_templates:
+            raise InputError(
+                "This model has no chat template to lay out prompts and answers.",
+                "Use `trainer instruct`, or an instruction-tuned model, or pass --chat-template.",
+            )
+
+    def prompt_ids(self, messages: list[Message], tools: list[Any]) -> list[int]:
+        """The ids after which the model answers these turns."""
+        self._tidy(Conversation(messages))
+        turns = self.chat.fitted(messages)
+        text = self.chat.render(turns, tools, for_answer=True)
+        self.chat.require_tools_shown(turns, tools, text)
+        if not (ids := self._ids(text)):
+            raise BadRecordError("the chat template makes nothing of its prompt.")
+        return ids
 
     def _answer_rows(self, record: Conversation) -> tuple[list[Row], int]:
         """Build the rows of a conversation, with the loss on assistant tokens only.
@@ -119,7 +133,7 @@ class Encoder:
             answer_ids = prompt.following(answer)
             if answer_ids is None:
                 answer_ids = self._ids(answer, follows=True)
-            row.add(answer_ids or self._ids(self._chat.end_token), trained=True)
+            row.add(answer_ids or self._ids(self.chat.end_token), trained=True)
             if len(prompt.ids) >= self._seq_len:
                 last = self._answers.exchange(record.messages[: indices[-1] + 1], record.tools)
                 length = len(self._ids(last.prompt + last.answer))
@@ -129,7 +143,7 @@ class Encoder:
 
     def _whole_row(self, record: Conversation) -> Row:
         """Build one row of a conversation, with the loss on every token."""
-        chat, messages = self._chat, self._chat.fitted(record.messages)
+        chat, messages = self.chat, self.chat.fitted(record.messages)
         text = chat.render(messages, record.tools, for_answer=False)
         chat.require_tools_shown(messages, record.tools, text)
         text += "" if chat.end_token in text else chat.end_token
@@ -169,7 +183,7 @@ class Encoder:
     @cached_property
     def _boundary(self) -> str | None:
         """An added token between exchanges, at which a long chat is tokenised piece by piece."""
-        tokens = self._chat.added_tokens_in(self._chat.between_exchanges)
+        tokens = self.chat.added_tokens_in(self.chat.between_exchanges)
         return boundary_among(tokens, self._tokenizer)
 
     def _text_row(self, text: str) -> Row:
@@ -189,7 +203,7 @@ class Encoder:
     def _tidy(self, record: Conversation) -> None:
         """Strip the end tokens that answers already have, and count what deserves a warning."""
         remarks = set()
-        if strip_end_tokens(record, end_texts(self._chat, self._tokenizer)):
+        if strip_end_tokens(record, end_texts(self.chat, self._tokenizer)):
             remarks.add("ended with an end token of their own, which the model's replaces")
         for message in record.messages:
             if self._special.search(message["content"]):
@@ -197,7 +211,7 @@ class Encoder:
         roles = [message["role"] for message in record.messages]
         if roles[:1] == ["assistant"]:
             remarks.add("open with an answer, which has no prompt and is not trained")
-        if roles[:1] == ["system"] and not self._chat.shows_system:
+        if roles[:1] == ["system"] and not self.chat.shows_system:
             remarks.add("have their system text in the first prompt, for lack of a system role")
         self.remarks.update(remarks)
 

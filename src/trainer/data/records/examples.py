@@ -8,6 +8,7 @@ from typing import cast
 import numpy as np
 import numpy.typing as npt
 
+from trainer.data.records.stored_questions import StoredQuestions
 from trainer.data.tokens.tokenizer import Ids
 from trainer.data.tokens.windows import Sliceable
 
@@ -52,6 +53,7 @@ class Examples:
     keys: npt.NDArray[np.uint64]  # a hash of each record's content, whatever the tokenizer
     _ends: npt.NDArray[np.uint64]
     _tokens: Sliceable
+    questions: StoredQuestions | None = None  # if the examples are prompts
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -75,10 +77,11 @@ class Examples:
         return found
 
     def sha256(self, indices: npt.NDArray[np.int64]) -> str:
-        """The hash of those examples' stored tokens."""
+        """The hash of those examples' stored tokens, and of what their rewards can see."""
         digest = hashlib.sha256()
         for index in indices.tolist():
             digest.update(self._stored(index).data)
+            digest.update(self.questions.content(index) if self.questions else b"")
         return digest.hexdigest()
 
     def _stored(self, index: int) -> Ids:

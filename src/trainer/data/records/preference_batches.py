@@ -1,6 +1,5 @@
 """Micro-batches of pairs or labelled answers, with the reference model's log-probabilities."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import numpy.typing as npt
 
-from trainer.data.batch import IGNORED, Batch, MicroBatching, Prefix
+from trainer.data.batch import IGNORED, Batch, MicroBatching, Prefix, with_row_before
 from trainer.data.order import Indices
 from trainer.data.records.examples import REJECTED, TRAINED
 from trainer.data.records.selection import Selection, as_batch, in_micro_batches, trimmed
@@ -32,17 +31,8 @@ class PreferenceBatch(Batch):
     baseline: float = 0.0
 
     def _prefixes(self) -> list[Prefix]:
-        """What each row has in common with the one before.
-
-        That is a pair's prompt with any equal start of its answers, or else a system prompt.
-        """
-        assert self.row_lengths
-        rows = np.split(self.inputs[0], np.cumsum(self.row_lengths)[:-1])
-        prefixes = [(0, 0)]
-        for index, (before, row) in enumerate(itertools.pairwise(rows)):
-            most = min(len(before), len(row) - 1)
-            prefixes.append((index, int((before[:most] == row[:most]).cumprod().sum())))
-        return prefixes
+        """A pair's prompt with any equal start of its answers, or else a system prompt."""
+        return with_row_before(self.rows)
 
 
 class PreferenceSet:

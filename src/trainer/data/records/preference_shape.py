@@ -29,6 +29,7 @@ class Form(Enum):
     ANSWERS = "answers"  # to imitate
     PAIRS = "pairs"
     LABELLED = "labelled"  # good and bad answers, of which a pair gives one each
+    PROMPTS = "prompts"  # for the model to answer
 
 
 def form_of(fields: Fields, settings: PreferenceFieldSettings) -> Form:

@@ -19,6 +19,7 @@ from trainer.data.readers.sources import Source, total_size
 from trainer.data.records.marks import are_verdicts, is_true_or_false, read_label
 from trainer.data.records.messages import Conversation, gist
 from trainer.data.records.preference_shape import Form, PreferenceShape, form_of
+from trainer.data.records.question import Question
 from trainer.data.records.shapes import (
     Record,
     Shape,
@@ -26,7 +27,7 @@ from trainer.data.records.shapes import (
     find_shape_of_prompts,
     header_hints,
 )
-from trainer.data.records.supervised import read_conversation
+from trainer.data.records.supervised import read_before_answer, read_conversation
 from trainer.data.records.turns import holds_turns
 from trainer.data.records.unused import file_notes, lost_fields
 from trainer.errors import BadRecordError, InputError
@@ -34,10 +35,10 @@ from trainer.progress import Advance, Display
 from trainer.settings.records import PreferenceFieldSettings, RecordSettings
 from trainer.settings.text import RECORD_SUFFIXES
 
-# Model-written: questions with answers, and preference pairs.
+# Model-written: questions with answers, preference pairs, and questions to reward.
 _BUILTIN = {
     f"builtin:{name}": str(Path(__file__).with_name(f"{name}.jsonl"))
-    for name in ("lighthouse", "brevity")
+    for name in ("lighthouse", "brevity", "colours")
 }
 RECORDS = DataKind(RECORD_SUFFIXES, _BUILTIN)
 _MOST_PROBLEMS_SHOWN = 3
@@ -102,13 +103,15 @@ class RecordReader:
     def key_of(self, record: Record) -> int:
         """The hash that decides whether a record is held out, under any --system.
 
-        For preferences it is of the prompt alone, so that all answers to one stay together.
+        For preferences and prompts it is of the prompt alone, so that its records stay together.
         """
         content: object = record
         if isinstance(record, Conversation):
             content = [record.without_system or record.messages, record.tools]
             if self.form is not Form.ANSWERS:
-                content = [gist(turn) for turn in record.prompt if turn["role"] != "system"]
+                question = Question.of("", record) if self.form is Form.PROMPTS else None
+                turns = question.messages if question else record.prompt
+                content = [gist(turn) for turn in turns if turn["role"] != "system"]
         digest = hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=8)
         return int.from_bytes(digest.digest())
 
@@ -135,7 +138,9 @@ class RecordReader:
         with self._display.working("Reading records", total_size(self.sources)) as advance:
             for source in self.sources:
                 file = _File(source, self.settings, findings, needs_answers=needs_answers)
-                if self.form is not Form.ANSWERS:
+                if self.form is Form.PROMPTS:
+                    file = _PromptFile(source, self.settings, findings, needs_answers=False)
+                elif self.form is not Form.ANSWERS:
                     file = _PreferenceFile(source, self.settings, findings, self.form)
                 for where, row in file.rows(advance, findings.notes.append):
                     try:
@@ -234,6 +239,19 @@ class _File:
         self._findings.broken += 1
         if len(self._findings.problems) < _MOST_PROBLEMS_SHOWN:
             self._findings.problems.append(problem)
+
+
+class _PromptFile(_File):
+    """Makes prompts of the rows of one file. A label is only one more column for the rewards."""
+
+    def _conversation(self, fields: Fields, shape: Shape) -> Conversation:
+        try:
+            record = read_conversation(fields, shape)
+        except BadRecordError:
+            if shape.prompt is None or shape.is_response_named:
+                raise
+            record = read_before_answer(fields, shape)  # its answer is missing, or is no text
+        return self._with_system(record)
 
 
 class _PreferenceFile(_File):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +15,9 @@ from trainer.data.records.examples import (
 )
 from trainer.data.records.preference_shape import Form
 from trainer.data.records.preference_writer import PreferenceWriter
+from trainer.data.records.prompt_writer import PromptWriter
 from trainer.data.records.reader import RecordReader
+from trainer.data.records.stored_questions import StoredQuestions
 from trainer.data.records.writer import Writer
 from trainer.data.tokens.ranges import TokenFile
 from trainer.data.tokens.tokenizer import Tokenizer
@@ -25,6 +27,7 @@ from trainer.storage.unchanged import CheckedFile
 from trainer.storage.volumes import PREPARED
 
 _TOKENS, _INDEX, _REPORT = "tokens.bin", "index.bin", "report.json"
+_QUESTIONS = "questions.jsonl"
 
 
 def read_examples(
@@ -39,14 +42,20 @@ def read_examples(
         with suppress(DamageError, FileNotFoundError):
             return _open(folder)
         with files.writing_folder(folder) as partial:
-            with (partial / _TOKENS).open("wb") as tokens:
-                kind = Writer if reader.form is Form.ANSWERS else PreferenceWriter
-                writer = kind(tokens, reader, tokenizer, seq_len)
+            with ExitStack() as opened:
+                given = opened.enter_context((partial / _TOKENS).open("wb")), reader, tokenizer
+                if reader.form is Form.PROMPTS:
+                    questions = opened.enter_context((partial / _QUESTIONS).open("wb"))
+                    writer: Writer = PromptWriter(*given, seq_len, questions)
+                else:
+                    kind = Writer if reader.form is Form.ANSWERS else PreferenceWriter
+                    writer = kind(*given, seq_len)
                 report = dataclasses.asdict(writer.write_all())
             for source in reader.sources:
                 source.require_unchanged()
             (partial / _INDEX).write_bytes(writer.index)
-            check = files.sha256_json([report, files.sha256_file(partial / _INDEX)])
+            sides = [path for name in (_INDEX, _QUESTIONS) if (path := partial / name).exists()]
+            check = files.sha256_json([report, *map(files.sha256_file, sides)])
             files.write_json(partial / _REPORT, {"report": report, "check": check})
         return _open(folder)
 
@@ -61,7 +70,11 @@ def _code_sha256() -> str:
 def _open(folder: Path) -> Examples:
     stored = read_json(folder / _REPORT)
     listed = (folder / _INDEX).read_bytes()
-    check = files.sha256_json([stored.get("report"), hashlib.sha256(listed).hexdigest()])
+    sides, questions = [hashlib.sha256(listed).hexdigest()], None
+    if (folder / _QUESTIONS).exists():
+        questions = StoredQuestions(CheckedFile(folder / _QUESTIONS))
+        sides.append(questions.sha256)
+    check = files.sha256_json([stored.get("report"), *sides])
     file, digest = CheckedFile(folder / _TOKENS), hashlib.sha256()
     for chunk in file.scan():
         digest.update(chunk)
@@ -69,4 +82,4 @@ def _open(folder: Path) -> Examples:
         raise DamageError(f"{folder} does not match its checksums")
     index = np.frombuffer(listed, np.uint64).reshape(-1, 2)
     tokens = TokenFile(file, np.dtype("<u4")).whole()
-    return Examples(Report(**stored["report"]), index[:, 0], index[:, 1], tokens)
+    return Examples(Report(**stored["report"]), index[:, 0], index[:, 1], tokens, questions)

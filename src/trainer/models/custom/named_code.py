@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, cast
 
 import trainer
 from trainer.errors import InputError, TrainerError, first_line, suggest
 from trainer.host.faults import explain_fault
 from trainer.storage.files import sha256_file, sha256_json
 
+# Without importing it, which a process that only runs rewards would wait for.
+_TORCH_FILE: str = cast(Any, importlib.util.find_spec("torch")).origin
 # How the file names of frames outside the user's code begin: generated code, this package, torch
 # and the standard library.
 _NOT_THE_USERS = (
     "<",
-    *(os.path.dirname(file) + os.sep for file in (trainer.__file__, torch.__file__, os.__file__)),
+    *(os.path.dirname(file) + os.sep for file in (trainer.__file__, _TORCH_FILE, os.__file__)),
 )
 
 

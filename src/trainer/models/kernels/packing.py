@@ -4,6 +4,7 @@ transformers' own way is a dense mask over the whole micro-batch, which costs th
 length and rules out the fused kernels.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
@@ -18,6 +19,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
 from trainer.host.cpu_library import is_onednn_multiplying
+from trainer.models.kernels.blocks import Blocks
 from trainer.models.kernels.tiled_attention import LONGEST_TILED_ROW, tiled_attention
 from trainer.models.to_device import to_device
 
@@ -30,16 +32,24 @@ class Rows:
     Each row leaves out its prefix: so many tokens at the start of an earlier row. `places` says
     where each token of the whole rows is. This is a class because a plain tuple would have a layer
     recompiled for every new value.
+
+    `in_blocks` is for many short rows after long prefixes. It rounds differently.
     """
 
     def __init__(
-        self, lengths: tuple[int, ...], prefixes: tuple[tuple[int, int], ...], places: ArrayLike
+        self,
+        lengths: tuple[int, ...],
+        prefixes: tuple[tuple[int, int], ...],
+        places: ArrayLike,
+        *,
+        in_blocks: bool = False,
     ) -> None:
         self.lengths, self.prefixes, self._places = lengths, prefixes, places
         self.key_lengths = [
             length + shared for length, (_, shared) in zip(lengths, prefixes, strict=True)
         ]
         self.shares = any(shared for _, shared in prefixes)
+        self.blocks = Blocks(lengths, self.key_lengths, places) if in_blocks else None
         self._on_device: tuple[Tensor, Tensor] | None = None
 
     def on_device(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -54,18 +64,30 @@ class Rows:
         return self._on_device
 
 
+class OwnAttention(ABC):
+    """Takes the place of `Rows`, to compute each layer's attention itself."""
+
+    @abstractmethod
+    def attend(
+        self, module: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, Any]
+    ) -> Tensor:
+        """The result of `attend_by_row` for that query, key and value."""
+
+
 def attend_by_row(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    rows: Rows | None = None,
+    rows: Rows | OwnAttention | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Attention that stays within each of `rows`, with the signature that transformers calls."""
     if rows is None:
         return _attend(module, (query, key, value), attention_mask, options), None
+    if isinstance(rows, OwnAttention):
+        return rows.attend(module, (query, key, value), options), None
     # Compiled code must get the same layout from one row as from many, or it is compiled again.
     copies = torch.compiler.is_compiling()
     return _attend_packed(module, (query, key, value), rows, options, copies), None
@@ -77,6 +99,9 @@ def _attend_packed(
 ) -> Tensor:
     if _has_variable_length_kernel(module, inputs, options):
         return _attend_variable_length(inputs, rows, options.get("scaling"))
+    if rows.blocks:
+        blocks = rows.blocks.split(*inputs)
+        return torch.cat([_attend(module, heads, mask, options) for heads, mask in blocks], 1)
     parts = zip(*(_split_rows(heads, rows) for heads in inputs), strict=True)
     whole = [_attend(module, row, None, options) for row in parts]
     if len(whole) == 1 and not copies:

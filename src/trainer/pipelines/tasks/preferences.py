@@ -19,11 +19,7 @@ from trainer.models.footprint import RowSizes
 from trainer.objectives.objective import Objective
 from trainer.pipelines.tasks.records import RecordsTask
 from trainer.pipelines.weights.pretrained import PretrainedWeights
-from trainer.pipelines.weights.reference_model import (
-    find_reference,
-    location_input,
-    require_reference,
-)
+from trainer.pipelines.weights.reference_model import reference_inputs, with_first_model
 from trainer.settings.layers import Resolved
 from trainer.settings.preferences import PreferenceSettings
 from trainer.storage.files import sha256_json
@@ -47,11 +43,9 @@ class PreferenceTask(RecordsTask):
         objective: Objective,
         weights: type[PretrainedWeights],
     ) -> None:
-        settings, run = resolved.settings, context.parent and context.parent.manifest
-        if settings.has_reference and run and settings.model == run.settings["model"]:
-            resolved = resolved.changed("run", model=find_reference(run, "--model"))
+        settings = resolved.settings
         super().__init__(
-            resolved,
+            with_first_model(resolved, context) if settings.has_reference else resolved,
             context,
             objective=objective,
             weights=weights,
@@ -65,13 +59,7 @@ class PreferenceTask(RecordsTask):
         reference = "no reference model"
         if settings.has_reference:
             self._require_known_tokens()
-            if run:
-                start, cache = self.weights.source, context.cache
-                assert start
-                require_reference(
-                    run.inputs, start, start.adapter, "--model", cache, context.display
-                )
-            self.inputs = {**self.inputs, **location_input(self.settings.model)}
+            self.inputs = {**self.inputs, **reference_inputs(self, self.settings.model, context)}
             reference = "against the model that training starts from"
         self.summary = {
             **self.summary,

@@ -11,17 +11,18 @@ from trainer.data.batch import Batch, MicroBatching
 from trainer.data.mixing import share_lines, weights_input
 from trainer.data.readers.finding import Finder
 from trainer.data.records.chat import ChatFormat
+from trainer.data.records.examples import Report
 from trainer.data.records.held_out import warn_if_trained_before
 from trainer.data.records.joint_report import joint_report
 from trainer.data.records.preference_shape import Form
-from trainer.data.records.questions import Question
+from trainer.data.records.question import Question
 from trainer.data.records.reader import RECORDS, RecordReader
 from trainer.data.records.selection import Selection
 from trainer.data.records.splitting import RecordSources
 from trainer.data.records.tokenizers import for_records, own_tokenizer, with_default_system
 from trainer.data.tokens.tokenizer import Tokenizer
+from trainer.engine.rewarded import SHOWN
 from trainer.engine.task import Context, Position, Task, epochs_offset
-from trainer.engine.validation_answers import SHOWN
 from trainer.errors import InputError
 from trainer.generation.scorers import scorers_of
 from trainer.models.footprint import RowSizes
@@ -53,6 +54,7 @@ class RecordsTask(Task):
     settings: TuneSettings
     tokenizer: Tokenizer
     is_of_records = True
+    _steps_per_batch = 1
 
     def __init__(
         self,
@@ -108,7 +110,8 @@ class RecordsTask(Task):
         self._from_data = left_to_the_data(resolved)
         self._chosen, chosen_line = self._choose_batch_and_rate(source.config)
         settings = dataclasses.replace(settings, **self._chosen)
-        self.steps_per_epoch = math.ceil(len(self._train) / settings.sequences_per_step)
+        batches = math.ceil(len(self._train) / settings.sequences_per_step)
+        self.steps_per_epoch = batches * self._steps_per_batch
         data_sha256 = self._train.sha256
         self.epochs_offset = epochs_offset(parent, settings, data_sha256, self._epochs_in)
         if resolved.is_given("epochs"):
@@ -141,18 +144,27 @@ class RecordsTask(Task):
         }
         self.vocab_size = max(source.config.get_text_config().vocab_size, self.tokenizer.size)
         report = joint_report([whole.examples.report for whole in read.whole])
-        held_out = sum(map(len, self._val.values()))
-        unused = f"; not used: {', '.join(report.unused_fields)}" if report.unused_fields else ""
         self.summary = {
             **trained.summary,
             **vocabulary.summary,
-            "records": f"{report.kept:,} of {report.records:,} kept, as {report.shape}{unused}",
-            "data": f"{len(self._train):,} to train and {held_out:,} to validate; loss on "
-            f"{report.trained_tokens:,} of {report.tokens:,} tokens",
+            **self._describe_data(report),
             **_limit_line(sources.train, read.whole),
             **chosen_line,
         }
         self.resize(settings)
+
+    def _describe_data(self, report: Report) -> dict[str, str]:
+        held_out = sum(map(len, self._val.values()))
+        return {
+            "records": self._describe_records(report, report.unused_fields),
+            "data": f"{len(self._train):,} to train and {held_out:,} to validate; loss on "
+            f"{report.trained_tokens:,} of {report.tokens:,} tokens",
+        }
+
+    @staticmethod
+    def _describe_records(report: Report, unused_fields: Sequence[str]) -> str:
+        unused = f"; not used: {', '.join(unused_fields)}" if unused_fields else ""
+        return f"{report.kept:,} of {report.records:,} kept, as {report.shape}{unused}"
 
     def _choose_batch_and_rate(self, config: Any) -> tuple[dict[str, Any], dict[str, str]]:
         """Those of the two that are left to the data, and the summary's line for them."""
@@ -162,9 +174,13 @@ class RecordsTask(Task):
         facts = DataFacts(len(self._train), self._repeated_share, width)
         chosen = batch_and_rate(self.settings, self._from_data, facts)
         flags = " ".join(f"{flag(name)} {value:g}" for name, value in chosen.items())
-        kind = "formulaic answer" if facts.is_formulaic else "free-form answer"
-        kind = "pair" if self.objective.rows_per_example == 2 else kind
-        return chosen, {"chosen": f"{flags}, for {counted(facts.records, kind)}"}
+        return chosen, {"chosen": f"{flags}, for {counted(facts.records, self._noun_for(facts))}"}
+
+    def _noun_for(self, facts: DataFacts) -> str:
+        """What the summary calls a training example."""
+        if self.objective.rows_per_example == 2:
+            return "pair"
+        return "formulaic answer" if facts.is_formulaic else "free-form answer"
 
     def _set_up_answers(self, sources: RecordSources) -> dict[str, str]:
         """Choose the questions and load the metrics. Returns the inputs that those add."""
@@ -223,10 +239,7 @@ class RecordsTask(Task):
         epochs = self._epochs_in(self.steps, settings.as_dict())
         self.epochs = epochs + self.epochs_offset
         tokens = self._train.epoch_tokens
-        # A row's last token is only a target.
-        self.tokens = round(
-            epochs * (sum(tokens) - len(self._train) * self.objective.rows_per_example)
-        )
+        self.tokens = round(epochs * self._epoch_tokens)
         shares, parts = self._train.shares, self._train.parts
         self.summary = {
             **self.summary,
@@ -254,8 +267,9 @@ class RecordsTask(Task):
 
     def _epochs_in(self, steps: int, settings: Mapping[str, Any]) -> float:
         batch_size, records = settings["batch_size"] * settings["grad_accum"], len(self._train)
-        epochs, steps = divmod(steps, math.ceil(records / batch_size))
-        return float(epochs + steps * batch_size / records)
+        batches = math.ceil(steps / settings.get("iterations", 1))
+        epochs, batches = divmod(batches, math.ceil(records / batch_size))
+        return float(epochs + batches * batch_size / records)
 
     def _epochs_after(self, step: int) -> float:
         return round(self._epochs_in(step, self.settings.as_dict()) + self.epochs_offset, 9)
@@ -286,6 +300,11 @@ class RecordsTask(Task):
         """The tokens of the longest row that the model reads."""
         parts = (*self._train.parts, *self._val.values())
         return min(max(part.examples.report.longest for part in parts), self.settings.seq_len)
+
+    @property
+    def _epoch_tokens(self) -> float:
+        """The tokens that an epoch trains on. A row's last one is only a target."""
+        return sum(self._train.epoch_tokens) - len(self._train) * self.objective.rows_per_example
 
     @property
     def _repeated_share(self) -> float:

@@ -10,7 +10,8 @@ import numpy as np
 from trainer.data.records.chat import ChatFormat
 from trainer.data.records.encoder import end_texts
 from trainer.data.records.examples import TRAINED
-from trainer.data.records.questions import Question, read_questions
+from trainer.data.records.question import Question
+from trainer.data.records.questions import read_questions
 from trainer.data.records.reader import Findings, RecordReader
 from trainer.data.records.selection import Selection
 from trainer.data.records.shapes import PLAIN_TEXT

@@ -1,17 +1,36 @@
-"""Finding the reference of a preference run again: the model that the run began from."""
+"""Finding the reference of a run again: the model that the run began from."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainer.engine.task import Context, Task
 from trainer.errors import InputError
 from trainer.models.source import ModelSource
 from trainer.progress import Display
 from trainer.runs.manifest import MODEL_LOCATION, Manifest
+from trainer.settings.layers import Resolved
 
 
-def location_input(model: str) -> dict[str, str]:
-    """Where a local --model is, by a path that holds from any folder."""
+def with_first_model(resolved: Resolved[Any], context: Context) -> Resolved[Any]:
+    """The settings with the model that the run of --resume PATH began from, where that is now."""
+    run = context.parent and context.parent.manifest
+    if run and resolved.settings.model == run.settings["model"]:
+        return resolved.changed("run", model=find_reference(run, "--model"))
+    return resolved
+
+
+def reference_inputs(task: Task, model: str, context: Context) -> dict[str, str]:
+    """Where a local --model is, by a path that holds from any folder.
+
+    After --resume PATH, it refuses another model than that run began from.
+    """
+    if run := context.parent and context.parent.manifest:
+        start = task.weights.source
+        assert start
+        require_reference(
+            run.inputs, start, start.adapter, "--model", context.cache, context.display
+        )
     return {MODEL_LOCATION: str(Path(model).resolve())} if Path(model).exists() else {}
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,12 @@ def evaluate(name: str, resolved: Resolved[EvalSettings], display: Display) -> d
         facts = {"model": saved.name, "data": wanted.shown}
         if resolved.settings.generates:
             return facts | _with_answers(wanted, saved, cache, display)
+        if wanted.is_of_own_prompts:
+            rewards = " ".join(f"--metric {shlex.quote(own)}" for own in wanted.recorded("reward"))
+            raise InputError(
+                "This run trained on rewards, so its prompts have no loss to measure.",
+                f"To score its answers as it did, pass {rewards}",
+            )
         return facts | _with_preferences(wanted, saved, cache, display)
 
 
@@ -84,7 +91,9 @@ def _with_answers(
         model, fast_paths = saved.load(settings, seq_len, cache, display)
         scoring.answer(model)
         facts = {"split": "test" if wanted.split == "test" else "all"}
-        if scored:
+        if scored and wanted.is_of_own_prompts:
+            facts = {"split": scored.split}
+        elif scored:
             facts = loss.measure(scored, model, fast_paths, saved.name, display)
         del model
         return facts | scoring.finish(seq_len)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.data.order import spread
-from trainer.data.records.questions import Question, read_questions
+from trainer.data.records.question import Question
+from trainer.data.records.questions import read_questions
 from trainer.data.records.reader import RECORDS, Findings, RecordReader
 from trainer.errors import InputError
 from trainer.progress import Display

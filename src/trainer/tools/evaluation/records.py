@@ -158,7 +158,9 @@ class RecordSplits(Splits[Selection]):
 
     def _examples(self, source: DataSource, settings: EvalSettings, seq_len: int) -> Examples:
         reader = RecordReader(source, settings, self._display)
-        if self.wanted.is_of_preference_run:
+        if self.wanted.is_of_own_prompts:
+            reader = reader.reading(Form.PROMPTS)
+        elif self.wanted.is_of_preference_run:
             as_trained = Form.LABELLED if self.wanted.recorded("loss") == "kto" else Form.PAIRS
             reader = reader.reading(as_trained if self.wanted.own_flag else reader.found_form())
         examples = read_examples(reader, self._tokenizer, seq_len, self._cache)

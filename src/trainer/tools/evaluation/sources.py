@@ -93,6 +93,11 @@ class Wanted:
         return pipeline is not None and pipeline.trains_on_preferences
 
     @property
+    def is_of_own_prompts(self) -> bool:
+        """Whether this is data that the run read as prompts to answer, and so has no loss."""
+        return bool(self.run and self.run.has_rewards and self.own_flag)
+
+    @property
     def is_named(self) -> bool:
         """Whether --data names the data, rather than the run."""
         return self.resolved.settings.data is not None

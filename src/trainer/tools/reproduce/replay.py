@@ -23,6 +23,7 @@ from trainer.runs.manifest import read_if_valid
 from trainer.runs.record import Record
 from trainer.settings.declare import Kind, flag
 from trainer.settings.layers import Resolved, resolve_recorded
+from trainer.settings.rewards import refuse_unnamed_rewards
 from trainer.settings.scoring import names_code
 from trainer.settings.sources import Sources, paths_of, with_paths
 from trainer.settings.tools import ReproduceSettings
@@ -32,7 +33,13 @@ from trainer.tools.reproduce.phases import Phase, find_origin
 
 _MOVABLE = ("data", "val_data", "model", "base_model", "tokenizer", "chat_template", "init_weights")
 # The free settings that shape the run folder. No other free one is taken from the recorded run.
-_REUSED_FREE = ("eval_interval", "eval_iters", "save_interval", "allow_partial_weights")
+_REUSED_FREE = (
+    "eval_interval",
+    "eval_iters",
+    "save_interval",
+    "allow_partial_weights",
+    "reward_timeout",
+)
 _NEVER_RECORDED = ("model_factory", "resume", "extend", "reset_optimizer", "reset_step")
 _DECIDE_DROPOUT = ("device", "processes", "parallel", "tokens_per_pass")
 
@@ -110,6 +117,7 @@ class Replay:
             if values.get("model") == factory:  # there was no other model
                 del values["model"]
         values |= {
+            **self._rewards(phase),
             **self._for_early_stopping(phase),
             **self._arithmetic(phase),
             "out": str(self.folder.path),
@@ -124,6 +132,20 @@ class Replay:
             **more,
         }
         return resolve_recorded(self.run.manifest.pipeline, self.pipeline.settings, values)
+
+    def _rewards(self, phase: Phase) -> dict[str, Any]:
+        """The phase's rewards, with each of the user's own as it is named now."""
+        if "reward" not in phase.settings:
+            return {}
+        named = {spec.rpartition(":")[2]: spec for spec in self.asked.reward or ()}
+        named |= {spec: spec for spec in self.asked.reward or ()}
+        rewards = [
+            named.get(spec) or named.get(spec.rpartition(":")[2]) if names_code(spec) else spec
+            for spec in phase.settings["reward"]
+        ]
+        if None in rewards:
+            refuse_unnamed_rewards(phase.settings)
+        return {"reward": rewards}
 
     def _deciding_metric(self, phase: Phase) -> str | None:
         """The metric that chose the result, if one did. Other metrics change no weights."""
@@ -199,7 +221,7 @@ class _MismatchWatch:
 
 
 def require_known_flags(asked: ReproduceSettings, schema: type[TrainSettings]) -> None:
-    for name in (*_MOVABLE, "model_factory", "metric"):
+    for name in (*_MOVABLE, "model_factory", "metric", "reward"):
         if getattr(asked, name) and name not in schema.declarations():
             raise InputError(f"{flag(name)} is not an input of this run's pipeline.")
 
