@@ -27,6 +27,7 @@ CHECKS = (
     "sft",
     "lora",
     "dpo",
+    "grpo",
     "float16",
     "nf4",
     "streaming",

@@ -150,6 +150,27 @@ def dpo(place: Place) -> Facts:
     return Runs(place, "dpo", learning_rate=1e-4).check_compiled()
 
 
+def grpo(place: Place) -> Facts:
+    """Check sampling against the CPU's, and an exact resume between two steps on one batch.
+
+    Rounding changes the samples, so only the entropy of the first step is compared.
+    """
+    own = {"reward": "regex:[aet]", "generations": 4, "max_new_tokens": 12, "max_steps": 4}
+    runs = Runs(place, "grpo", **own, iterations=2, beta=0.1, top_p=0.95, val_fraction=0.05)
+    straight, resumed = (runs.train(compile=place.is_gpu, stop_at=step) for step in (0, 3))
+    runs.train(out=resumed, compile=place.is_gpu)
+    assert weights_of(resumed) == weights_of(straight), "a resumed run has other weights"
+    first, exact = (
+        logged_steps(run)[0]
+        for run in (straight, runs.train(device="cpu", dtype="float32", max_steps=1))
+    )
+    assert first["grad_norm"] > 0, "no group had a signal"
+    np.testing.assert_allclose(first["entropy"], exact["entropy"], rtol=0.03)
+    return {
+        "note": f"entropy {first['entropy']:.3f}, and {exact['entropy']:.3f} on the CPU, resumes exactly"
+    }
+
+
 def float16(place: Place) -> Facts:
     """Check what a Turing card gets: a loss scale, and a bfloat16 base converted as it is used."""
     notes = (Runs(place, name).check_compiled(dtype="float16")["note"] for name in ("gpt", "lora"))

@@ -12,10 +12,38 @@ from pathlib import Path
 
 Row = dict[str, str]
 
-NAMES = (
-    ["Anna", "Ben", "Carla", "David", "Emma", "Felix", "Grace", "Henry", "Iris", "Jack", "Karen", "Leo", "Maria", "Noah", "Olga", "Paul"]
-)
-CITIES = ["Paris", "Rome", "Berlin", "Madrid", "Vienna", "London", "Oslo", "Dublin", "Lisbon", "Prague", "Athens", "Cairo"]
+NAMES = [
+    "Anna",
+    "Ben",
+    "Carla",
+    "David",
+    "Emma",
+    "Felix",
+    "Grace",
+    "Henry",
+    "Iris",
+    "Jack",
+    "Karen",
+    "Leo",
+    "Maria",
+    "Noah",
+    "Olga",
+    "Paul",
+]
+CITIES = [
+    "Paris",
+    "Rome",
+    "Berlin",
+    "Madrid",
+    "Vienna",
+    "London",
+    "Oslo",
+    "Dublin",
+    "Lisbon",
+    "Prague",
+    "Athens",
+    "Cairo",
+]
 THINGS = ["apples", "books", "coins", "pens", "shells", "stamps", "cards", "eggs"]
 
 

@@ -17,6 +17,8 @@ PHASES = {
     "preparing": 1,
     "reference": 1,
     "start-up": None,
+    "sampling": 3,
+    "scoring": 9,
     "steps": 6,
     "evaluation": 2,
     "saving": 3,
@@ -25,6 +27,7 @@ PHASES = {
     "final write": 1,
     "export": 1,
 }
+ONLY_IN = {"reference": "dpo", "sampling": "grpo", "scoring": "grpo"}
 RUNS = [
     pytest.param(
         name,
@@ -73,7 +76,7 @@ def test_kills_at_the_end_of_a_segment_lose_nothing(rig, straight, chance, recor
 def test_signals_in_every_phase_lose_nothing(rig, straight, chance, record_property, number):
     saved = 0
     for phase in PHASES:
-        if phase == "reference" and rig.pipeline != "dpo":
+        if ONLY_IN.get(phase, rig.pipeline) != rig.pipeline:
             continue
         sent = chance.choice([signal.SIGKILL, signal.SIGTERM])
         launch = launched_until(rig, phase, straight, chance)

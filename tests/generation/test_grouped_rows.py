@@ -11,6 +11,7 @@ from helpers import thorough
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import tiny_model
+from transformers import TopPLogitsWarper
 
 from trainer.generation.batched import BatchGenerator, FixedBatches, Prompt
 from trainer.generation.choosing import choose
@@ -107,3 +108,12 @@ def test_a_token_with_no_probability_is_never_chosen(allowed, draw):
     (token,), (entropy,) = choose(logits, Sampling(1, 0, 1.0, top_k=0), [draw])
     assert token.item() in allowed
     assert 0 <= entropy < 1.8
+
+
+@pytest.mark.parametrize("sharpness", [0.1, 5])
+def test_top_p_keeps_the_tokens_that_transformers_keeps(sharpness):
+    logits = sharpness * torch.randn(50, 700, generator=torch.Generator().manual_seed(0))
+    draws = torch.linspace(0.001, 0.999, 50).double()
+    bounds = TopPLogitsWarper(0.8)(None, logits).double().softmax(-1).cumsum(-1)
+    chosen, _ = choose(logits, Sampling(1, 0, 1.0, top_k=0, top_p=0.8), draws.tolist())
+    assert torch.equal(chosen, torch.searchsorted(bounds, draws[:, None])[:, 0])

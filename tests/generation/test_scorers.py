@@ -2,11 +2,17 @@ import random
 import statistics
 
 import pytest
+from tiny_models import tiny_model
 
 from trainer.data.records.question import Question
+from trainer.data.tokens.tokenizer import Tokenizer
 from trainer.generation.answer import Answer, Completion
+from trainer.generation.answering import Answerer
+from trainer.generation.batched import Prompt
 from trainer.generation.intervals import Mean
+from trainer.generation.sampling import Sampling
 from trainer.generation.scorers import scorers_of
+from trainer.models.lookup import find_model
 
 
 @pytest.mark.parametrize(
@@ -72,3 +78,34 @@ def test_intervals_hold_the_true_mean_95_times_in_100(values, weights, is_differ
         for _ in range(1000)
     ]
     assert 930 <= sum(low <= true <= high for _, low, high in found) <= 980
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "reply", "has_format"),
+    [
+        ("", "<think>1</think> 2", "2", True),
+        ("<think>\n", "1</think>2", "2", True),
+        ("", "1</think>2", "2", False),
+        ("", "<think></think>2", "2", False),
+        ("", "<think>1</think>", "", False),
+        ("", "<think>1<think>1</think>2", "2", False),
+        ("", "<think>it is 2", "", False),
+        ("<think>", "it is 2", "", False),
+        ("", "2", "2", False),
+    ],
+)
+def test_a_reward_sees_the_reply_after_finished_reasoning(
+    chat_model, prompt, written, reply, has_format
+):
+    tokenizer = Tokenizer.of_model(find_model(str(chat_model)))
+    answerer = Answerer(tiny_model(), tokenizer, Sampling(9, 0), 0, for_rewards=True)
+    before, ids = (tokenizer.encode(text).tolist() for text in (f"Hi{prompt}", written))
+    answer = answerer._read(Question("", [], [], "2", {}), Prompt(before), Completion(ids, 2, 40))
+    specs = ["think_format", "number", "regex:^<think>", "length_penalty"]
+    assert answer.reply == reply
+    assert [scorer.score([answer])[0] for scorer in scorers_of(specs)] == [
+        has_format,
+        bool(reply),
+        (prompt + written).startswith("<think>"),
+        -len(ids) / 40,
+    ]

@@ -10,7 +10,9 @@ from trainer.engine.learner import Learner
 
 SHORT = {"max_steps": 3, "export": "none", "tune": "full"}
 CODE = """
-import os, random, re, time
+import asyncio, multiprocessing, os, random, re, time
+
+LIMIT = asyncio.Semaphore(1)
 
 def noisy(completions, **_):
     return [random.random() for _ in completions]
@@ -19,6 +21,17 @@ def faulty(completions, question, trainer_state, **_):
     if trainer_state.global_step == 2 and (fault := os.environ.get("FAULT")):
         return eval(fault)
     return noisy(completions)
+
+async def busy(completions, level):
+    async def wait():
+        async with LIMIT:
+            await asyncio.sleep(0)
+    await asyncio.gather(wait(), wait())
+    (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])).start()
+    time.sleep(0.02)
+    child.terminate()
+    child.join()
+    return [own and len(turns[0]["content"]) for own, turns in zip(level, completions)]
 
 def nothing(completions):
     return [None] * len(completions)
@@ -50,6 +63,8 @@ def test_it_learns_and_shows_that(grpo, trainer, out):
     assert reward["value"] == steps[-1]["val_reward"] == -result["val_loss"] > reward["initial"]
     assert reward["best"] == max(step.get("val_reward", 0) for step in steps)
     assert "val_reward" in said.out
+    assert "val reward" in (status := trainer("status", out).out)
+    assert "loss" not in status + (out / "model/README.md").read_text().partition("## Settings")[0]
     report = (out / "report.html").read_text()
     assert "highest reward, 1" in report
     assert "prompt, at step 1<" in report
@@ -164,6 +179,8 @@ def test_a_column_that_only_a_reward_reads_is_part_of_the_data(grpo, tmp_path):
     [
         ({"prompt": "Add up.", "answer": [1, 2], "label": False, "nums": {"a": 1}}, "[1, 2]"),
         ({"prompt": turns(("system", "Hi"), ("user", "Add up.")), "solution": "3"}, "3"),
+        ({"question": "Sum?", "prompt": "Add up.", "answer": "3", "solution": "1 + 2"}, "3"),
+        thorough({"problem": "Add up.", "solution": "1 + 2", "ground_truth": "3"}, "3"),
         thorough({"prompt": "Add up."}, None),
         thorough({"question": "Add up.", "answer": 3}, "3"),
     ],
@@ -177,6 +194,27 @@ def test_a_reward_gets_the_records_own_columns(grpo, code, tmp_path, monkeypatch
     assert seen["references"] == [reference] * 2
     assert seen["prompts"] == [row.get("prompt", "Add up.")] * 2
     assert type(seen["completions"][0]) is type(seen["prompts"][0])
+
+
+def test_a_reward_may_await_and_fork_and_read_turns_and_a_column_that_some_records_lack(
+    grpo, out, code, tmp_path
+):
+    first, second = prompts(2)
+    data = write_jsonl(tmp_path / "rows.jsonl", [first, second | {"level": 1}])
+    grpo(data=data, reward=f"{code}:busy", reward_timeout="10s", **SHORT)
+    assert all(step["reward"] > 0 for step in lines(out / "metrics.jsonl"))
+
+
+def test_a_run_goes_on_with_a_corrected_reward_which_keeps_its_weight(
+    grpo, out, code, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("FAULT", "1 / 0")
+    error = grpo(f"--reward={code}:faulty", reward_weights="0,1", status=2, **SHORT).err
+    assert "add --extend" in error
+    code.write_text(CODE.replace("eval(fault)", "noisy(completions)"))
+    assert "for other rewards" in grpo("--extend", reward="exact", status=2, **SHORT).err
+    grpo("--reward=contains", "--extend", reward=f"{code}:faulty", **SHORT)
+    assert (manifest(out)["settings"]["reward_weights"], manifest(out)["step"]) == ([1, 0], 3)
 
 
 @pytest.mark.thorough

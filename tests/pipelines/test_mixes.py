@@ -11,6 +11,7 @@ from helpers import (
     manifest,
     outcome,
     pairs,
+    prompts,
     prose,
     questions,
     shell_words,
@@ -30,7 +31,7 @@ def two(train, tmp_path):
         paths[1].write_text("42 " * 300)
         more = ["--tokenizer=char"] if train.pipeline == "gpt" else ["--max-steps=12"]
     else:
-        rows = pairs if train.pipeline == "dpo" else questions
+        rows = {"dpo": pairs, "grpo": prompts}.get(train.pipeline, questions)
         paths = [
             write_jsonl(tmp_path / "a.jsonl", rows(14)),
             write_jsonl(tmp_path / "b.jsonl", rows(6, seed=100)),

@@ -14,6 +14,7 @@ from helpers import (
     manifest,
     model_of,
     pairs,
+    prompts,
     prose,
     questions,
     weights_of,
@@ -43,7 +44,8 @@ def test_an_interrupted_run_is_reproduced_until_a_record_or_a_setting_changes(
     train, trainer, after_step, text, records, out, tmp_path
 ):
     data = text if train.pipeline in ("gpt", "continual") else records
-    data = write_jsonl(records, pairs(22)) if train.pipeline == "dpo" else data
+    if rows := {"dpo": pairs, "grpo": prompts}.get(train.pipeline):
+        data = write_jsonl(records, rows(22))
     recipe = {"data": data, "max_steps": 10, "seq_len": 64, "beta1": 0.9}
     recipe |= {"tokenizer": "bytes", "dropout": 0.1} if train.pipeline == "gpt" else {}
     train(**recipe, stop=after_step(2), status=75)

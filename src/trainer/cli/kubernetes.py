@@ -16,6 +16,7 @@ from trainer.settings import values
 from trainer.settings.declare import flag
 from trainer.settings.kubernetes import JobSettings
 from trainer.settings.layers import Resolved
+from trainer.settings.scoring import METRICS, names_code
 from trainer.settings.sources import SOURCES, is_local, paths_of
 from trainer.settings.training import TrainSettings
 
@@ -229,6 +230,8 @@ def _paths(resolved: Resolved[TrainSettings]) -> list[tuple[str, PurePosixPath]]
             continue
         if declared.parser is SOURCES and not isinstance(given[name], str):
             texts += [(name, path) for path in paths_of(given[name])]
+        if declared.parser is METRICS:
+            texts += [(name, spec) for spec in given[name] if names_code(spec) and ".py:" in spec]
         is_path = declared.parser in (values.PATH, values.SWITCH_OR_PATH, SOURCES)
         if (is_path or name in _MAY_BE_NAMES) and isinstance(given[name], str):
             text = resolved.texts[name]

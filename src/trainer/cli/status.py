@@ -68,13 +68,15 @@ def list_runs(paths: Sequence[Path], *, as_json: bool) -> None:
 
 def _describe(run: Mapping[str, Any]) -> str:
     state, stop = run["state"], run["last_stop"]
+    history = skimmed_history(RunFolder(Path(run["path"])))
+    curve = "reward" if "flat_groups" in history.last_step else "loss"
+    losses = {"loss": _loss(run["loss"]), "val loss": _loss(run["val_loss"])}
     lines = {
         "run": f"{run['pipeline']} in {run['path']}",
         "state": f"{state}: {_MEANINGS[state]}" if state in _MEANINGS else state,
         "warning": warning_of(run["outcome"]),
         "step": _progress(run),
-        "loss": _loss(run["loss"]),
-        "val loss": _loss(run["val_loss"]),
+        **(losses if curve == "loss" else {curve: format_score(history.curves[curve].last)}),
         **{f"val {name}": change_in_words(metric) for name, metric in run["metrics"].items()},
         "best": run["best_step"] and f"{_best(run)} at step {run['best_step']:,}",
         "speed": run["tokens_per_second"] and format_rate(run["tokens_per_second"]),
@@ -86,7 +88,7 @@ def _describe(run: Mapping[str, Any]) -> str:
         "report": run["report"],
     }
     text = aligned({name: line for name, line in lines.items() if line})
-    return "\n\n".join(filter(None, [text, _plot(skimmed_history(RunFolder(Path(run["path"]))))]))
+    return "\n\n".join(filter(None, [text, _plot(history, curve)]))
 
 
 def _best(run: Mapping[str, Any]) -> str:
@@ -156,8 +158,8 @@ def _duration(seconds: float | None) -> str:
     return "" if seconds is None else format_duration(seconds)
 
 
-def _plot(history: History) -> str:
-    training, validation = (history.curves[name].points for name in ("loss", "val_loss"))
+def _plot(history: History, curve: str) -> str:
+    training, validation = (history.curves[name].points for name in (curve, f"val_{curve}"))
     if len(training) < 2:
         return ""
     is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
@@ -174,7 +176,7 @@ def _plot(history: History) -> str:
     for (mark, column), mean in means.items():
         grid[round((_PLOT_ROWS - 1) * (high - mean) / (high - low or 1))][column] = mark
     labels = [f"{high:.4g}", *[""] * (_PLOT_ROWS - 2), f"{low:.4g}"]
-    key = f"{dot} loss" + (f"  {ring} val loss" if validation else "")
+    key = f"{dot} {curve}" + (f"  {ring} val {curve}" if validation else "")
     rows = [f"{label:>9} {side}{''.join(row)}" for label, row in zip(labels, grid, strict=True)]
     rows += [f"{corner:>11}{floor * width}", f"{'':11}{key}{f' step {last:,}':>{width - len(key)}}"]
     return "\n".join(row.rstrip() for row in rows)

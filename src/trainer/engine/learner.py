@@ -183,7 +183,7 @@ class Learner:
         if self.rollouts:
             with multiplying_with(self.arithmetic.cpu_library):
                 found = self.rollouts.validate(step, advance)
-            return Evaluation({"val_loss": found.loss}, *found[1:]) if found else Evaluation({}, {})
+            return Evaluation(*found) if found else Evaluation({}, {})
         model_loss, objective = self._model_loss.for_evaluation(), self._task.objective
         predictor = self.predictor(lambda _: None, for_evaluation=True)
 

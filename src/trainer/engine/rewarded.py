@@ -25,11 +25,13 @@ from trainer.progress import Advance
 from trainer.settings.rewards import RewardSettings
 
 SHOWN = 4
+_AFTER_A_FAULT = "The work is saved. If you change the reward, add --extend to go on with it."
 
 
 class Asked(NamedTuple):
     question: Question
     ids: list[int]  # of its prompt
+    loss_name: str = "val_loss"  # of a validation prompt: the metric of its source
 
 
 class RewardedTask(Task):
@@ -59,7 +61,7 @@ class Scored(NamedTuple):
 
 
 class Validation(NamedTuple):
-    loss: float  # the negative of the mean reward
+    losses: dict[str, float]  # the negative of the mean reward, in all and of each source
     scores: Metrics
     shown: list[tuple[Question, Scored]]
 
@@ -89,7 +91,8 @@ class Rewarder:
             settings.max_new_tokens, settings.seed, settings.temperature, 0, settings.top_p
         )
         batches = FixedBatches(rows, settings.seq_len)
-        return cls(task, group, check_stop, Answerer(model, task.tokenizer, sampling, batches))
+        answerer = Answerer(model, task.tokenizer, sampling, batches, for_rewards=True)
+        return cls(task, group, check_stop, answerer)
 
     def sample(self, prompts: Sequence[Asked], step: int, advance: Advance) -> list[list[Scored]]:
         """The group of answers to each prompt. `advance` counts answers."""
@@ -110,7 +113,12 @@ class Rewarder:
         scores = mean_rewards(answers, self.task.rewards.names)
         scores = scores if len(self.task.rewards.names) > 1 else {"reward": scores["reward"]}
         shown = [(prompts[at].question, answers[at]) for at in spread(len(answers), SHOWN)]
-        return Validation(0.0 - (scores["reward"] or 0.0), scores, shown)
+        by_source: dict[str, list[Score]] = {"val_loss": [answer.reward for answer in answers]}
+        for prompt, answer in zip(prompts, answers, strict=True):
+            if prompt.loss_name != "val_loss":
+                by_source.setdefault(prompt.loss_name, []).append(answer.reward)
+        losses = {name: 0.0 - (_mean(rewards) or 0.0) for name, rewards in by_source.items()}
+        return Validation(losses, scores, shown)
 
     def _scored(
         self,
@@ -146,7 +154,7 @@ class Rewarder:
         of_ranks = group.all_gather_objects((own, failure), self.check_stop)
         for _, failure in of_ranks:
             if failure:
-                raise MetricError(failure)
+                raise MetricError(failure, _AFTER_A_FAULT)
         return [of_ranks[at % group.size][0][at // group.size] for at in range(len(prompts))]
 
     def _score(self, answers: Sequence[Answer], seed: int, steps_done: int) -> list[Scored]:

@@ -33,4 +33,5 @@ class Answer:
     reasoning: str
     reply: str  # what follows the reasoning
     reference: str | None  # the question's, likewise without reasoning
+    tagged: str = ""  # all that it wrote, with the tags of its reasoning
     has_reasoning_format: bool = False  # reasoning between one pair of tags, and then a reply

@@ -24,8 +24,11 @@ class Answerer:
         tokenizer: Tokenizer,
         sampling: Sampling,
         room: int | FixedBatches,
+        *,
+        for_rewards: bool = False,
     ) -> None:
-        """`room` is as in `BatchGenerator`."""
+        """`room` is as in `BatchGenerator`, and `for_rewards` as in `Answers.split_for_rewards`."""
+        self._for_rewards = for_rewards
         self._tokenizer, self._seed = tokenizer, sampling.seed
         self._chat = chat = ChatFormat(tokenizer)
         self._layout = Answers(chat)
@@ -61,9 +64,16 @@ class Answerer:
         text = self._tokenizer.decode_after(prompt.ids, completion.ids)
         # The tags around reasoning may be special tokens, which that text lacks.
         tagged = self._tokenizer.backend.decode(completion.ids, skip_special_tokens=False)
-        reasoning, reply = self._layout.split_text(tagged)
-        reference = question.reference and self._layout.split_text(question.reference)[1]
-        reply = text if reply == tagged else reply
         before = self._tokenizer.backend.decode(prompt.ids[-8:], skip_special_tokens=False)
-        has_format = self._layout.has_reasoning_format(before, tagged)
-        return Answer(question, completion, text, reasoning, reply, reference, has_format)
+        whole = self._layout.with_opening(before, tagged)
+        reasoning, reply = self._split(whole if self._for_rewards else tagged)
+        reference = question.reference and self._split(question.reference)[1]
+        reply = text if reply == tagged else reply
+        has_format = self._layout.has_reasoning_format(whole)
+        return Answer(question, completion, text, reasoning, reply, reference, whole, has_format)
+
+    def _split(self, text: str) -> tuple[str, str]:
+        layout = self._layout
+        return (
+            layout.split_for_rewards(text) if self._for_rewards else layout.split({"content": text})
+        )

@@ -1,11 +1,8 @@
 """Chooses each row's next token by a uniform draw of its own, so no row affects another."""
 
-from typing import Any, cast
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from trainer.generation.sampling import Sampling
 
@@ -22,12 +19,10 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> tuple[Tens
     log_probs = torch.log_softmax(scores, -1, out=scores).clamp_(min=_LEAST_LOG_PROB)
     probs = log_probs.exp()
     entropies = (-(probs * log_probs).sum(-1)).tolist()
-    if sampling.top_k or sampling.top_p < 1:
-        # On the CPU, since a GPU has no deterministic cumulative sum.
-        kept, unused = cast(Any, log_probs.cpu()), cast(Any, None)
-        kept = TopKLogitsWarper(sampling.top_k)(unused, kept) if sampling.top_k else kept
-        kept = TopPLogitsWarper(sampling.top_p)(unused, kept) if sampling.top_p < 1 else kept
-        probs = kept.exp()
+    if 0 < sampling.top_k < probs.shape[1]:
+        probs = probs.where(probs >= probs.topk(sampling.top_k).values[:, -1:], 0)
+    if sampling.top_p < 1:
+        probs = probs.where(probs >= _least_in_nucleus(probs, sampling.top_p), 0)
     # First a block of tokens and then one in it, which spares a cumulative sum over them all.
     spare = -probs.shape[1] % _BLOCK
     blocks = (F.pad(probs, (0, spare)) if spare else probs).unflatten(1, (-1, _BLOCK))
@@ -36,8 +31,23 @@ def choose(logits: Tensor, sampling: Sampling, draws: list[float]) -> tuple[Tens
     return (block * _BLOCK + _falling_on(chosen, rest)[0]).to(logits.device), entropies
 
 
+def _least_in_nucleus(probs: Tensor, top_p: float) -> Tensor:
+    """For each row, the last of its largest values that it takes to have that share of its sum.
+
+    A few are usually enough, which spares sorting the vocabulary.
+    """
+    wanted, count = top_p * probs.sum(-1, keepdim=True).cpu().double(), _BLOCK
+    while True:
+        largest = probs.topk(min(count, probs.shape[1])).values.cpu()
+        is_short = largest.double().cumsum(-1) < wanted
+        if count >= probs.shape[1] or not is_short[:, -1].any():
+            return largest.gather(1, is_short[:, :-1].sum(-1, keepdim=True)).to(probs.device)
+        count *= 16
+
+
 def _falling_on(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     """The column on which each row's draw falls, and where within it, from 0 to 1."""
+    # On the CPU, since a GPU has no deterministic cumulative sum.
     bounds = F.pad(weights.cpu().double().cumsum(-1), (1, 0))
     total = bounds[:, -1:]
     places = torch.minimum(draws * total, total.nextafter(torch.zeros_like(total)))

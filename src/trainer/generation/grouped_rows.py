@@ -173,5 +173,6 @@ def _attend_to(
             query, keys, values, attn_mask=bias, scale=scale
         )
         return attended, log_sums[..., None]
-    scores = (query * scale @ keys.mT).float() + (0 if bias is None else bias)
+    with torch.autocast(query.device.type, enabled=False):  # as the kernels of training keep them
+        scores = query.float() * scale @ keys.float().mT + (0 if bias is None else bias)
     return F.softmax(scores, -1).to(values.dtype) @ values, scores.logsumexp(-1, keepdim=True)

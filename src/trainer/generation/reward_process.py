@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 from multiprocessing.connection import Connection
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,8 +34,9 @@ class Call(NamedTuple):
 
 
 def serve(pipe: Connection) -> None:
-    for number in SIGNALS:  # the run decides what they mean
-        signal.signal(number, lambda *_: None)
+    _handle_signals(lambda *_: None)  # the run decides what they mean
+    # A reward may fork to run an answer's code, and terminate that process.
+    os.register_at_fork(after_in_child=lambda: _handle_signals(signal.SIG_DFL))
     threading.Thread(target=_exit_with_the_run, args=(os.dup(0),), daemon=True).start()
     with open(os.devnull, "r+") as nowhere:
         os.dup2(nowhere.fileno(), 0)
@@ -49,6 +50,11 @@ def serve(pipe: Connection) -> None:
             reply = _answer(call)
             faulthandler.cancel_dump_traceback_later()
             pipe.send(reply)
+
+
+def _handle_signals(handler: Any) -> None:
+    for number in SIGNALS:
+        signal.signal(number, handler)
 
 
 def _answer(call: Call) -> object:

@@ -55,7 +55,7 @@ class Rewards:
         first = next(iter(questions()))
         texts = first.reference or _MADE_UP_ANSWER, _MADE_UP_ANSWER
         completion = Completion(ids, limit=len(ids))
-        answers = [Answer(first, completion, text, "", text, first.reference) for text in texts]
+        answers = [Answer(first, completion, own, "", own, first.reference, own) for own in texts]
         try:
             self.score(answers, 0, (0, 1), lambda: None)
         except MetricError as error:

@@ -12,6 +12,8 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from trainer.data.records.question import Question
@@ -67,7 +69,8 @@ def scorers_of(
 def _scorer(spec: str, name: str, flag: str, keywords: Mapping[str, object]) -> Scorer:
     if spec.startswith(REGEX):
         find = re.compile(spec.removeprefix(REGEX)).search
-        return Scorer(name, lambda given: [float(bool(find(own.reply.strip()))) for own in given])
+        read = attrgetter("tagged" if "think>" in spec else "reply")
+        return Scorer(name, lambda given: [float(bool(find(read(own).strip()))) for own in given])
     if names_code(spec):
         function = _RewardFunction(spec, flag, keywords)
         return Scorer(name, function.score, sha256=function.sha256)
@@ -150,7 +153,8 @@ class _RewardFunction(NamedCode):
 
     def __init__(self, spec: str, flag: str, keywords: Mapping[str, object]) -> None:
         super().__init__(spec, flag)
-        self._keywords, self._needs_turns = keywords, False
+        self._keywords, self._is_reward = keywords, flag == "--reward"
+        self._needs_turns: bool | None = None  # its first call decides
 
     @contextmanager
     def running(self, what: str, kind: type[TrainerError]) -> Iterator[None]:
@@ -166,10 +170,11 @@ class _RewardFunction(NamedCode):
                 result = self._call(answers)
             except TypeError as error:
                 # As from completion[0]["content"]. Every prompt is a chat here, so it may have one.
-                if self._needs_turns or not str(error).startswith("string indices"):
+                if self._needs_turns is not None or not str(error).startswith("string indices"):
                     raise
                 self._needs_turns = True
                 result = self._call(answers)
+        self._needs_turns = bool(self._needs_turns)
         result = result.tolist() if hasattr(result, "tolist") else result
         if not (isinstance(result, list | tuple) and len(result) == len(answers)):
             raise InputError(
@@ -179,9 +184,11 @@ class _RewardFunction(NamedCode):
         return [self._checked(*pair) for pair in zip(result, answers, strict=True)]
 
     def _call(self, answers: Sequence[Answer]) -> Any:
-        arguments = _arguments(answers, as_turns=self._needs_turns) | dict(self._keywords)
+        arguments = _arguments(answers, as_turns=bool(self._needs_turns)) | dict(self._keywords)
+        if self._is_reward:  # as in TRL
+            arguments["completion_ids"] = [answer.completion.with_end for answer in answers]
         result = self.function(**self._taken(arguments))
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 
     def _taken(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(self.function).parameters
@@ -198,6 +205,12 @@ class _RewardFunction(NamedCode):
         )
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+    return asyncio.new_event_loop()
+
+
 def _arguments(answers: Sequence[Answer], *, as_turns: bool) -> dict[str, Any]:
     """A list for each column, with prompts and completions as turns if the records have turns."""
     questions = [answer.question for answer in answers]
@@ -212,5 +225,5 @@ def _arguments(answers: Sequence[Answer], *, as_turns: bool) -> dict[str, Any]:
             else own.text
             for own in answers
         ],
-        "completion_ids": [answer.completion.with_end for answer in answers],
+        "completion_ids": [answer.completion.ids for answer in answers],
     }

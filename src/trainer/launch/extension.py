@@ -20,7 +20,7 @@ from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
 from trainer.settings.preferences import PreferenceSettings
 from trainer.settings.records import EpochSettings
-from trainer.settings.rewards import refuse_unnamed_rewards
+from trainer.settings.rewards import matching_rewards, refuse_unnamed_rewards
 from trainer.settings.scoring import names_code
 from trainer.settings.training import TrainSettings
 
@@ -114,8 +114,8 @@ def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[Tr
         )
     if "reward" not in chosen:
         refuse_unnamed_rewards(run.settings)
-    elif len(settings.as_dict()["reward"] or ()) != len(run.settings["reward"]):
-        names -= {"reward_weights"}
+    elif weights := run.settings.get("reward_weights"):
+        record["reward_weights"] = _same_weights(weights, run.settings["reward"], resolved)
     resolved = resolved.with_recorded(record, names - chosen - {*_NEVER_FROM_THE_RUN})
     if "min_lr" in chosen:
         return resolved
@@ -124,6 +124,20 @@ def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[Tr
         return resolved
     scaled = resolved.settings.min_lr * resolved.settings.learning_rate / before
     return resolved.changed("run", min_lr=float(f"{scaled:.12g}"))
+
+
+def _same_weights(
+    weights: list[float], before: list[str], resolved: Resolved[TrainSettings]
+) -> list[float]:
+    """The weights that the rewards given now had, in whatever order they are given."""
+    now: list[str] = resolved.settings.as_dict()["reward"]
+    of_given = dict(zip(matching_rewards(before, now), weights, strict=True))
+    if not (resolved.is_given("reward_weights") or set(now) <= of_given.keys()):
+        raise InputError(
+            f"The run's --reward-weights are for other rewards: {', '.join(before)}.",
+            "Give --reward-weights too.",
+        )
+    return [of_given.get(spec, 1.0) for spec in now]
 
 
 def _is_of_whole_epochs(run: Manifest) -> bool:

@@ -19,6 +19,7 @@ _HASHED = {
     "model": "Base model",
     "adapter": "Starting adapter",
     "model_factory": "Model code",
+    "reward": "Rewards",
     "data": "Training data",
     "val_data": "Validation data",
     "tokenizer": "Tokenizer",
@@ -65,8 +66,9 @@ def model_card(
             facts["Length"] += f"; these are the weights of the best step, {run.model_step:,}"
     if limit := run.summary.get(RECORD_LIMIT):
         facts["Data"] = limit
+    losses = {} if run.has_rewards else _LOSSES
     facts |= {
-        label: f"{result[key]:.4f}" for key, label in _LOSSES.items() if result.get(key) is not None
+        label: f"{result[key]:.4f}" for key, label in losses.items() if result.get(key) is not None
     }
     for metric, scores in result.get("metrics", {}).items():
         facts[f"Validation score {_code(metric)}"] = change_in_words(scores)

@@ -1,7 +1,7 @@
 """The settings for reinforcement learning from rewards."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -170,6 +170,17 @@ class RewardSettings(TuneChoiceSettings, TemplateSettings, TuneSettings):
                 "Pass --parallel ddp. A model that is too large for that can train an adapter, "
                 "with --quantize-base.",
             )
+
+
+def matching_rewards(recorded: Sequence[str], given: Sequence[str]) -> list[str | None]:
+    """For each reward of a run, the given one that is the same, though its file may have moved."""
+    moved = [spec for spec in given if names_code(spec) and spec not in recorded]
+    found: list[str | None] = []
+    for spec in recorded:
+        name = spec.rpartition(":")[2] if names_code(spec) else None
+        others = (other for other in moved if other.endswith(f":{name}") and other not in found)
+        found.append(spec if spec in given else next(others, None))
+    return found
 
 
 def refuse_unnamed_rewards(recorded: Mapping[str, Any]) -> None:

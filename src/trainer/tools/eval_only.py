@@ -118,7 +118,7 @@ def _evaluate_rewards(
         if not (validation := rewarder.validate(found.manifest.step, advance)):
             return {}
     scores = {f"val_{name}": score for name, score in validation.scores.items()}
-    return {"val_loss": validation.loss, **scores}
+    return {**validation.losses, **scores}
 
 
 def _check_validation(

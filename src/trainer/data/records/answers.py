@@ -88,19 +88,25 @@ class Answers:
             return reasoning, content
         return tags.split(content) if tags else ("", content)
 
-    def split_text(self, text: str) -> tuple[str, str]:
-        """The same for generated text. A model with no tags of its own may have learnt <think>."""
-        return (self._tags or _THINK).split(text)
+    def with_opening(self, prompt: str, text: str) -> str:
+        """Generated text, after the tag that opens reasoning if the prompt ends with that."""
+        opening = (self._tags or _THINK).opening
+        return opening + text if prompt.rstrip().endswith(opening) else text
 
-    def has_reasoning_format(self, prompt: str, text: str) -> bool:
-        """Whether `text` is reasoning between one pair of tags, and then a reply.
+    def split_for_rewards(self, text: str) -> tuple[str, str]:
+        """The reasoning and the reply of such a text. Reasoning that never ends has no reply.
 
-        The opening tag may be the end of the prompt.
+        A model with no tags of its own may be learning <think>.
         """
         tags = self._tags or _THINK
-        text = tags.opening + text if prompt.rstrip().endswith(tags.opening) else text.lstrip()
+        is_open = text.lstrip().startswith(tags.opening) and tags.closing not in text
+        return tags.split(text + tags.closing if is_open else text)
+
+    def has_reasoning_format(self, text: str) -> bool:
+        """Whether such a text is reasoning between one pair of tags, and then a reply."""
+        tags = self._tags or _THINK
         is_one_pair = text.count(tags.opening) == text.count(tags.closing) == 1
-        return is_one_pair and text.startswith(tags.opening) and all(tags.split(text))
+        return is_one_pair and text.lstrip().startswith(tags.opening) and all(tags.split(text))
 
     def loses_reasoning(self, message: Message, text: str) -> bool:
         """Whether `text` lacks some of an answer that has reasoning."""

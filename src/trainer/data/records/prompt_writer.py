@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import BinaryIO, ClassVar
 
 from trainer.data.records.encoder import Example, Row, end_texts, strip_end_tokens
+from trainer.data.records.examples import Report
 from trainer.data.records.question import Question
 from trainer.data.records.questions import as_conversation
 from trainer.data.records.reader import RecordReader
@@ -33,6 +34,12 @@ class PromptWriter(Writer):
     ) -> None:
         super().__init__(file, reader, tokenizer, seq_len)
         self._questions, self._tokenizer = questions, tokenizer
+        self._column_names: set[str] = set()
+
+    def write_all(self) -> Report:
+        report = super().write_all()
+        self._questions.write(stored_line(sorted(self._column_names)))
+        return report
 
     def _encode(self, record: Record) -> tuple[Record, list[Example | None]]:
         conversation = as_conversation(record)
@@ -52,4 +59,5 @@ class PromptWriter(Writer):
             self._count("empty", where)
         elif self._is_usable(where, example):
             self._write(self._reader.key_of(record), example.rows, [False])
-            self._questions.write(stored_line(question))
+            self._questions.write(stored_line(vars(question)))
+            self._column_names.update(question.columns)

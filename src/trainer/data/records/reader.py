@@ -24,6 +24,7 @@ from trainer.data.records.shapes import (
     Record,
     Shape,
     find_shape,
+    find_shape_for_rewards,
     find_shape_of_prompts,
     header_hints,
 )
@@ -38,7 +39,7 @@ from trainer.settings.text import RECORD_SUFFIXES
 # Model-written: questions with answers, preference pairs, and questions to reward.
 _BUILTIN = {
     f"builtin:{name}": str(Path(__file__).with_name(f"{name}.jsonl"))
-    for name in ("lighthouse", "brevity", "colours")
+    for name in ("lighthouse", "brevity", "errands")
 }
 RECORDS = DataKind(RECORD_SUFFIXES, _BUILTIN)
 _MOST_PROBLEMS_SHOWN = 3
@@ -139,7 +140,7 @@ class RecordReader:
             for source in self.sources:
                 file = _File(source, self.settings, findings, needs_answers=needs_answers)
                 if self.form is Form.PROMPTS:
-                    file = _PromptFile(source, self.settings, findings, needs_answers=False)
+                    file = _PromptFile(source, self.settings, findings)
                 elif self.form is not Form.ANSWERS:
                     file = _PreferenceFile(source, self.settings, findings, self.form)
                 for where, row in file.rows(advance, findings.notes.append):
@@ -243,6 +244,10 @@ class _File:
 
 class _PromptFile(_File):
     """Makes prompts of the rows of one file. A label is only one more column for the rewards."""
+
+    def __init__(self, source: Source, settings: RecordSettings, findings: Findings) -> None:
+        super().__init__(source, settings, findings, needs_answers=False)
+        self._find_shape = find_shape_for_rewards
 
     def _conversation(self, fields: Fields, shape: Shape) -> Conversation:
         try:

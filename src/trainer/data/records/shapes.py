@@ -1,6 +1,8 @@
 """Detects a file's shape: its record format, such as Alpaca or ShareGPT."""
 
+import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trainer.data.readers.fields import Fields, plain_name
@@ -67,6 +69,7 @@ _OTHER_RESPONSES = (
     *("a", "assistant", "gpt", "bot", "ai", "solution", "reply", "target"),
     *("assistant_message", "assistant_response", "output_text", "target_text"),
 )
+_REFERENCES = ("answer", "ground_truth", "solution")  # the shortest first
 _NAME_THEM = "Name two with --prompt-field and --response-field, by name or by number."
 
 
@@ -107,6 +110,18 @@ def find_shape_of_prompts(fields: Fields, settings: RecordSettings) -> Shape:
         if len(prompts) != 1 or is_answered or settings.response_field or response_template:
             raise
         return Shape("prompt", prompt=prompts[0])
+
+
+def find_shape_for_rewards(fields: Fields, settings: RecordSettings) -> Shape:
+    """The same where, as in TRL, `prompt` is the prompt, and other fields are no obstacle."""
+    if "prompt" in fields and not (settings.prompt_field or settings.prompt_template):
+        settings = dataclasses.replace(settings, prompt_field="prompt")
+    is_named = settings.response_field or settings.response_template
+    for name in [] if is_named else _present(_REFERENCES, fields)[:1]:
+        with suppress(BadRecordError):
+            shape = find_shape(fields, dataclasses.replace(settings, response_field=name))
+            return dataclasses.replace(shape, is_response_named=False)
+    return find_shape_of_prompts(fields, settings)
 
 
 def _usual_shape(fields: Fields) -> Shape | None:

@@ -1,5 +1,6 @@
 """Data for reinforcement learning: prompts for the model to answer, and the rewards."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -77,7 +78,9 @@ class PromptTask(RewardedTask, RecordsTask):
         settings = self.settings
         batch = math.ceil(step / settings.iterations)
         chosen = self._train.for_step(batch, settings.sequences_per_step, settings.seed)
-        return [_asked(self._train.parts[source].examples, index) for source, index in chosen]
+        return [
+            self._asked_of(self._train.parts[source].examples, index) for source, index in chosen
+        ]
 
     def validation_prompts(self) -> Sequence[Asked]:
         return self._validation_prompts
@@ -138,10 +141,17 @@ class PromptTask(RewardedTask, RecordsTask):
 
     @cached_property
     def _validation_prompts(self) -> list[Asked]:
-        parts = [part.spread(_MOST_TO_VALIDATE) for part in self._val.values()]
-        if (used := sum(map(len, parts))) < (held_out := sum(map(len, self._val.values()))):
+        parts = {name: part.spread(_MOST_TO_VALIDATE) for name, part in self._val.items()}
+        used, held_out = (sum(map(len, own.values())) for own in (parts, self._val))
+        if used < held_out:
             log.info("Validating on %s of %s prompts.", f"{used:,}", f"{held_out:,}")
-        return [_asked(part.examples, index) for part in parts for index in part.indices.tolist()]
+        return [
+            self._asked_of(part.examples, at)._replace(
+                loss_name=self._data.metric("val_loss", name)
+            )
+            for name, part in parts.items()
+            for at in part.indices.tolist()
+        ]
 
     def _set_up_answers(self, sources: RecordSources) -> dict[str, str]:
         """Try the rewards. Returns the input that they add."""
@@ -168,8 +178,19 @@ class PromptTask(RewardedTask, RecordsTask):
 
     def _training_questions(self) -> Iterator[Question]:
         for part in self._train.parts:
-            assert part.examples.questions
-            yield from map(part.examples.questions.__getitem__, part.indices.tolist())
+            yield from (self._asked_of(part.examples, at).question for at in part.indices.tolist())
+
+    def _asked_of(self, examples: Examples, index: int) -> Asked:
+        assert examples.questions
+        (row,), question = examples.rows(index), examples.questions[index]
+        columns = self._empty_columns | dict(question.columns)
+        return Asked(dataclasses.replace(question, columns=columns), (row[:-1] & ID_BITS).tolist())
+
+    @cached_property
+    def _empty_columns(self) -> dict[str, object]:
+        """A reward gets None for a column that only other records have, as from `datasets`."""
+        stored = (part.examples.questions for part in (*self._train.parts, *self._val.values()))
+        return {name: None for own in stored if own for name in own.column_names}
 
     def _room_after(self, prompt_tokens: int) -> int:
         assert self.longest_row
@@ -184,9 +205,3 @@ class PromptTask(RewardedTask, RecordsTask):
                 "After %s, --seq-len %d leaves an answer fewer tokens than --max-new-tokens %d.",
                 *(counted(count, "prompt"), settings.seq_len, settings.max_new_tokens),
             )
-
-
-def _asked(examples: Examples, index: int) -> Asked:
-    assert examples.questions
-    (row,) = examples.rows(index)
-    return Asked(examples.questions[index], (row[:-1] & ID_BITS).tolist())

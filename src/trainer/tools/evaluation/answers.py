@@ -89,7 +89,8 @@ class Scoring:
         settings, tokenizer = self._settings, saved.tokenizer_for_records(self._settings.system)
         sampling = Sampling(settings.max_new_tokens, settings.seed, settings.temperature, top_k=0)
         spare = spare_memory(model.device.type, settings.memory_limit)
-        answerer = Answerer(model, tokenizer, sampling, spare)
+        for_rewards = bool(self._saved.run and self._saved.run.has_rewards)
+        answerer = Answerer(model, tokenizer, sampling, spare, for_rewards=for_rewards)
         questions = enumerate(self._questions)
         with self._display.working("Answering", len(self._questions)) as advance:
             while part := list(itertools.islice(questions, _QUESTIONS_AT_ONCE)):

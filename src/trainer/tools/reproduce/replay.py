@@ -23,7 +23,7 @@ from trainer.runs.manifest import read_if_valid
 from trainer.runs.record import Record
 from trainer.settings.declare import Kind, flag
 from trainer.settings.layers import Resolved, resolve_recorded
-from trainer.settings.rewards import refuse_unnamed_rewards
+from trainer.settings.rewards import matching_rewards, refuse_unnamed_rewards
 from trainer.settings.scoring import names_code
 from trainer.settings.sources import Sources, paths_of, with_paths
 from trainer.settings.tools import ReproduceSettings
@@ -65,6 +65,9 @@ class Replay:
         deciding = filter(None, map(self._deciding_metric, phases))
         if self.asked.metric and not any(map(names_code, deciding)):
             log.warning("--metric is ignored: no metric of your own chose this run's result.")
+        used = {spec for phase in phases for spec in self._rewards(phase).get("reward", ())}
+        for spec in sorted({*(self.asked.reward or ())} - used):
+            log.warning("--reward %s is ignored: the run had no such reward.", spec)
         self.stop.has_mismatch = watch = _MismatchWatch(self)
         try:
             for phase in phases:
@@ -137,12 +140,9 @@ class Replay:
         """The phase's rewards, with each of the user's own as it is named now."""
         if "reward" not in phase.settings:
             return {}
-        named = {spec.rpartition(":")[2]: spec for spec in self.asked.reward or ()}
-        named |= {spec: spec for spec in self.asked.reward or ()}
-        rewards = [
-            named.get(spec) or named.get(spec.rpartition(":")[2]) if names_code(spec) else spec
-            for spec in phase.settings["reward"]
-        ]
+        recorded = phase.settings["reward"]
+        built_in = [spec for spec in recorded if not names_code(spec)]
+        rewards = matching_rewards(recorded, [*built_in, *(self.asked.reward or ())])
         if None in rewards:
             refuse_unnamed_rewards(phase.settings)
         return {"reward": rewards}
