@@ -7,7 +7,6 @@ ended leaves the batch, so that no step computes for it.
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,6 +23,7 @@ from trainer.generation.rows import BatchRows, Rows, try_batch
 from trainer.generation.sampling import ATTENTION_KERNELS, Sampling, generate, known_only
 from trainer.host import devices
 from trainer.host.memory import resident_memory
+from trainer.models.adapters.lora import adapters_as_constants
 from trainer.models.end_token import end_ids
 from trainer.models.kernels.packing import ROW_ATTENTION, usual_attention
 from trainer.models.source import context_length
@@ -95,7 +95,7 @@ class BatchGenerator:
         advance(len(prompts) - len(fitting))
         fitting.sort(key=lambda index: -len(prompts[index].ids))
         fill = self._together if self._bytes_per_token else self._singly
-        with nullcontext() if self._grouped else usual_attention(self._model):
+        with (adapters_as_constants if self._grouped else usual_attention)(self._model):
             for batch in self._batches(fitting, prompts):
                 fill([prompts[at] for at in batch], [done[at] for at in batch], advance)
         return done

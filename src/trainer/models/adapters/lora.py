@@ -4,7 +4,8 @@ PEFT's own layers need the base weights whole in memory, and sweep each output m
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
@@ -45,6 +46,7 @@ class LoraLinear(nn.Module):
         self.lora_A = nn.Linear(inputs, lora.rank, bias=False, device=device)
         self.lora_B = nn.Linear(lora.rank, outputs, bias=False, device=device)
         self._lora = lora
+        self.constants: tuple[Tensor, Tensor] | None = None  # see `adapters_as_constants`
 
     @property
     def weight(self) -> Tensor:
@@ -64,12 +66,30 @@ class LoraLinear(nn.Module):
         return cast(Tensor, outputs).view(*inputs.shape[:-1], -1)
 
     def _update(self, inputs: Tensor) -> Tensor:
+        if self.constants:
+            return inputs @ self.constants[0] @ self.constants[1]
         down, up, scale = self.lora_A.weight, self.lora_B.weight, self._lora.scale
         if inputs.is_cuda:
             return F.linear(F.linear(inputs, down) * scale, up)
         # MKL is up to five times as fast where a result has few rows as where it has few columns.
         # These layouts give the backward pass that kind too.
         return (down @ inputs.T * scale).T @ up.T.contiguous()
+
+
+@contextmanager
+def adapters_as_constants(model: nn.Module) -> Iterator[None]:
+    """A context for generating, in which adapters are scaled and cast once for all tokens."""
+    layers = [layer for layer in model.modules() if isinstance(layer, LoraLinear)]
+    for layer in layers:
+        down, up = layer.lora_A.weight.detach() * layer._lora.scale, layer.lora_B.weight.detach()
+        device = down.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else up.dtype
+        layer.constants = down.to(dtype).T, up.T.contiguous().to(dtype)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.constants = None
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -34,13 +34,20 @@ class FrozenLinear(nn.Module):
             inputs = inputs.to(torch.get_autocast_dtype(device))
         if not torch.compiler.is_compiling():
             apply: Callable[..., Tensor] = _Product.apply
-            return apply(inputs, onto, self)
+            return (
+                apply(inputs, onto, self) if torch.is_grad_enabled() else self.times(inputs, onto)
+            )
         if (whole := self.matrix.whole) is not None and whole.dtype == inputs.dtype:
             outputs = F.linear(inputs, whole.T if self.is_transposed else whole, self.bias)
         else:
             outputs = _opaque_product(inputs, self.weight, not self.is_transposed, "forward")
             outputs = outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
         return outputs if onto is None else outputs + onto
+
+    def times(self, inputs: Tensor, onto: Tensor | None) -> Tensor:
+        """The layer's result, unknown to autograd."""
+        outputs = self.matrix.times(inputs, "forward", onto, transposed=not self.is_transposed)
+        return outputs if self.bias is None else outputs.add_(self.bias)
 
 
 class _Product(torch.autograd.Function):
@@ -51,8 +58,7 @@ class _Product(torch.autograd.Function):
         ctx.layer, ctx.adds = layer, onto is not None
         if onto is not None:
             ctx.mark_dirty(onto)
-        outputs = layer.matrix.times(inputs, "forward", onto, transposed=not layer.is_transposed)
-        return outputs if layer.bias is None else outputs.add_(layer.bias)
+        return layer.times(inputs, onto)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
