@@ -166,9 +166,8 @@ def grpo(place: Place) -> Facts:
     )
     assert first["grad_norm"] > 0, "no group had a signal"
     np.testing.assert_allclose(first["entropy"], exact["entropy"], rtol=0.03)
-    return {
-        "note": f"entropy {first['entropy']:.3f}, and {exact['entropy']:.3f} on the CPU, resumes exactly"
-    }
+    share = abs(first["entropy"] / exact["entropy"] - 1)
+    return {"note": f"entropy within {share:.2%} of the CPU's, resumes exactly"}
 
 
 def float16(place: Place) -> Facts:

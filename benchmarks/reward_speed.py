@@ -29,7 +29,7 @@ def short_answers(contest: Contest) -> None:
 
 def long_answers(contest: Contest) -> None:
     rows = contest.file("qa-gsm8k-train.jsonl").read_text().splitlines()[:PROMPTS]
-    _race(contest, [json.loads(row)["question"] for row in rows], 128, steps=2, peers_rows=(4,))
+    _race(contest, [json.loads(row)["question"] for row in rows], 128, steps=2, peers_rows=(8,))
 
 
 def _race(

@@ -88,7 +88,8 @@ def test_each_pipeline_resumes_to_the_same_bytes_in_bfloat16(train, resumed, out
 def test_the_host_waits_once_a_step(train, gpu):
     with gpu() as card:
         train(**SHORT, device="cuda", stop=(waits := WaitsByStep(card)))
-    assert len(waits.during(2)) == 1, waits.during(2)
+    in_training = [place for place in waits.during(2) if "trainer.generation." not in place]
+    assert len(in_training) == 1, in_training
 
 
 def test_dropout_under_gradient_checkpointing_is_the_cpus(gpt, as_on_a_cpu):

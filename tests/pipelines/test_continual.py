@@ -41,7 +41,7 @@ def trained(monkeypatch):
     rows, summed_loss = [], ModelLoss.summed_loss
 
     def spy(self, batch, *more):
-        if self._model.training:
+        if self.model.training:
             rows.extend(np.column_stack([batch.inputs, batch.targets[:, -1]]).tolist())
         return summed_loss(self, batch, *more)
 

@@ -273,6 +273,23 @@ def test_the_answers_generated_at_once_fit_in_memory_and_stay_with_the_run(grpo,
     assert "Lower --generation-batch" in refused.err
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{}, thorough({"top_p": 0.9, "beta": 0.1, "tune": "lora"}), thorough({"compile": True})],
+)
+def test_the_stand_in_gpu_samples_from_each_steps_own_weights(grpo, gpu, out, settings):
+    settings = SHORT | {"learning_rate": 3e-2, "dtype": "float32"} | settings
+    grpo(out=(on_cpu := out.with_name("on-cpu")), **settings | {"compile": False})
+    with gpu():
+        grpo(device="cuda", **settings)
+    ours, expected = (
+        [line[name] for line in lines(run / "metrics.jsonl") for name in ("entropy", "grad_norm")]
+        for run in (out, on_cpu)
+    )
+    assert ours == pytest.approx(expected, abs=1e-3)
+    assert abs(ours[0] - ours[-2]) > 0.01
+
+
 @pytest.mark.cluster
 def test_two_processes_sample_what_one_does_and_a_fault_in_one_saves_the_work(
     grpo, trainer, out, code, tmp_path, monkeypatch

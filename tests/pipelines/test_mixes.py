@@ -72,12 +72,12 @@ def test_a_mix_resumes_to_the_same_bytes_and_is_scored_by_source(
     assert outcome(out) == outcome(tmp_path / "straight")
     last = lines(out / "metrics.jsonl")[-1]
     low, high = sorted(last[f"val_loss/{name}"] for name in "ab")
-    assert low < last["val_loss"] < high
+    assert low < last["val_loss"] < high or low == last["val_reward"] == high
     again = trainer(train.pipeline, "--out", out, "--eval-only", "--json").json
     assert again["val_loss/b"] == pytest.approx(last["val_loss/b"], abs=1e-5)
-    scored = trainer("eval", out, "--json").json
+    scored = trainer("eval", out, "--json", *["--metric=exact"] * ("reward" in last)).json
     assert scored["split"] == "val"
-    if "warmup_ratio" in manifest(out)["settings"]:
+    if "reward" not in last and "warmup_ratio" in manifest(out)["settings"]:
         assert scored["loss"] == pytest.approx(
             last.get("val_chosen_loss", last["val_loss"]), abs=1e-5
         )

@@ -32,7 +32,9 @@ def test_the_plan_is_what_the_run_then_does(train, out):
     assert "probe failed" not in said.err
     train(keep_checkpoints=0, export="none")
     run = manifest(out)
-    assert (plan["steps"], plan["tokens"]) == (run["step"], run["result"]["tokens"])
+    unused = plan["tokens"] - run["result"]["tokens"]  # an answer may end before its limit
+    assert plan["steps"] == run["step"]
+    assert 0 <= unused <= (plan["tokens"] / 10 if train.pipeline == "grpo" else 0)
     assert 4 * plan["trained_parameters"] == tensor_bytes(out / "model")
     assert plan["parameters"] >= plan["trained_parameters"]
     assert plan["disk_bytes"] == pytest.approx(tensor_bytes(out), rel=0.01)

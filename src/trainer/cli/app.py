@@ -36,7 +36,6 @@ class _Group(click.Group):
         return list(self.commands)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        formatter.write_paragraph()
         for title, commands in self._sections.items():
             formatter.write_heading(title)  # with no blank lines, so that all fit on one screen
             with formatter.indentation():

@@ -154,7 +154,8 @@ class _RewardFunction(NamedCode):
     def __init__(self, spec: str, flag: str, keywords: Mapping[str, object]) -> None:
         super().__init__(spec, flag)
         self._keywords, self._is_reward = keywords, flag == "--reward"
-        self._needs_turns: bool | None = None  # its first call decides
+        # Only its first call decides this, so that a resumed run passes what an unbroken one does.
+        self._needs_turns: bool | None = None
 
     @contextmanager
     def running(self, what: str, kind: type[TrainerError]) -> Iterator[None]:
@@ -167,13 +168,13 @@ class _RewardFunction(NamedCode):
         what = f"to {first.where}" if first is last else f"from {first.where} on"
         with self.running(f"Scoring the answers {what}", InputError):
             try:
-                result = self._call(answers)
+                result = self._call(answers, as_turns=bool(self._needs_turns))
             except TypeError as error:
                 # As from completion[0]["content"]. Every prompt is a chat here, so it may have one.
-                if self._needs_turns is not None or not str(error).startswith("string indices"):
+                if self._needs_turns or not str(error).startswith("string indices"):
                     raise
-                self._needs_turns = True
-                result = self._call(answers)
+                self._needs_turns = self._needs_turns is None
+                result = self._call(answers, as_turns=True)
         self._needs_turns = bool(self._needs_turns)
         result = result.tolist() if hasattr(result, "tolist") else result
         if not (isinstance(result, list | tuple) and len(result) == len(answers)):
@@ -183,8 +184,8 @@ class _RewardFunction(NamedCode):
             )
         return [self._checked(*pair) for pair in zip(result, answers, strict=True)]
 
-    def _call(self, answers: Sequence[Answer]) -> Any:
-        arguments = _arguments(answers, as_turns=bool(self._needs_turns)) | dict(self._keywords)
+    def _call(self, answers: Sequence[Answer], *, as_turns: bool) -> Any:
+        arguments = _arguments(answers, as_turns=as_turns) | dict(self._keywords)
         if self._is_reward:  # as in TRL
             arguments["completion_ids"] = [answer.completion.with_end for answer in answers]
         result = self.function(**self._taken(arguments))
