@@ -5,9 +5,9 @@ data: builtin:errands
 reward: f1
 val_fraction: 0.2
 max_new_tokens: 12
-epochs: 1
+epochs: 2
 grad_accum: 4
 learning_rate: 1e-3
-eval_interval: 5
+eval_interval: 10
 sample_prompt: On Friday, Peter bought some apples. Who went shopping?
 sample_tokens: 12

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import threading
 import time
 import uuid
@@ -52,6 +51,7 @@ class Recorder:
         self._saved: Progress | None = None
         self._manifest_written = 0.0
         self._has_collapsed = False
+        self._steps_to_warn_after = STEPS_BEFORE_WARNING
         self._writing = threading.Lock()
         self._declared = declared
         self.manifest = fresh
@@ -140,11 +140,11 @@ class Recorder:
         return line
 
     def warn_of_no_signal(self, progress: Progress) -> None:
-        """Warn after some steps that taught nothing, and again after ten times as many."""
-        times = progress.steps_without_signal / STEPS_BEFORE_WARNING
+        """Warn after some steps in a row that taught nothing, and again after ten times as many."""
         is_running = progress.step < (self.manifest.steps or 0)  # the end has its own warning
-        if times >= 1 and math.log10(times).is_integer() and is_running:
+        if progress.steps_without_signal >= self._steps_to_warn_after and is_running:
             log.warning("%s", warning_of(lack_of_signal(progress, self.manifest.settings)))
+            self._steps_to_warn_after = 10 * progress.steps_without_signal
 
     def offer_best(
         self, progress: Progress, standing: Standing, validation_key: str, save_model: Write
