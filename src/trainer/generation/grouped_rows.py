@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from trainer.data.batch import SharedRows, with_row_before
 from trainer.data.records.selection import in_micro_batches
-from trainer.generation.rows import PROMPT_TOKENS_AT_ONCE
+from trainer.generation.rows import PROMPT_TOKENS_AT_ONCE, distinct_prompts
 from trainer.models.kernels import packing
 from trainer.models.to_device import to_device
 
@@ -45,13 +45,13 @@ class GroupedRows(packing.OwnAttention):
 
     def read_prompts(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Read each distinct prompt once, and return the next token's logits for every row."""
-        numbers = {ids: number for number, ids in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        self._prompt_lengths = np.array([*map(len, numbers)])
+        distinct, prompt_of_row = distinct_prompts(prompts)
+        self._prompt_lengths = np.array([*map(len, distinct)])
         logits, first = [], 0
-        for part in in_micro_batches(numbers, len, PROMPT_TOKENS_AT_ONCE):
+        for part in in_micro_batches(distinct, len, PROMPT_TOKENS_AT_ONCE):
             logits.append(self._read_packed(part, slice(first, first := first + len(part))))
         self._reading = None
-        self._arrange(np.array([numbers[tuple(ids)] for ids in prompts]))
+        self._arrange(np.array(prompt_of_row))
         return torch.cat(logits)[self._tensor(self._prompt_of_row)]
 
     def read_next(self, tokens: Tensor) -> Tensor:

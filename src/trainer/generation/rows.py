@@ -16,6 +16,13 @@ PROMPT_TOKENS_AT_ONCE = 1024
 _TOLERANCE = 0.02  # of the logits' size: above the rounding of bfloat16, and far below a fault
 
 
+def distinct_prompts(prompts: Sequence[Sequence[int]]) -> tuple[list[tuple[int, ...]], list[int]]:
+    """The prompts without repeats, in their order, and each one's place among those."""
+    numbers: dict[tuple[int, ...], int] = {}
+    places = [numbers.setdefault(tuple(ids), len(numbers)) for ids in prompts]
+    return [*numbers], places
+
+
 class Rows:
     """The rows of a batch: their cache, and which of its places are tokens and not padding."""
 
@@ -46,11 +53,9 @@ class Rows:
 
     def read_prompts(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Read each distinct prompt once, and return the next token's logits for every row."""
-        numbers = {ids: number for number, ids in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        logits = self._read_distinct([*numbers])
-        if len(numbers) == len(prompts):
-            return logits
-        return logits[self.keep([numbers[tuple(ids)] for ids in prompts])]
+        distinct, places = distinct_prompts(prompts)
+        logits = self._read_distinct(distinct)
+        return logits if len(distinct) == len(prompts) else logits[self.keep(places)]
 
     def _read_distinct(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Read the prompts, padded so that all end together."""

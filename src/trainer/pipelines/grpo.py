@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from trainer.pipelines.pipeline import Pipeline
+from trainer.settings.adapter import EXPORT_ONLY_AN_ADAPTER
 from trainer.settings.declare import Derived
 from trainer.settings.image import volume
 from trainer.settings.layers import Resolved
@@ -33,9 +34,7 @@ class GrpoSettings(RewardSettings):
         "eval_interval": 100,
         "save_interval": 10,
         "keep_checkpoints": 2,
-        "export": Derived(
-            lambda s: "none" if s["tune"] == "full" else "auto", "auto, and for all weights none"
-        ),
+        "export": EXPORT_ONLY_AN_ADAPTER,
     }
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from trainer.errors import InputError
 from trainer.settings import values as v
-from trainer.settings.declare import Kind, Settings, When, setting, when_set_to
+from trainer.settings.declare import Derived, Kind, Settings, When, setting, when_set_to
 from trainer.settings.training import ADAPTER_TYPES, TrainSettings
 from trainer.settings.versions import revised
 
@@ -18,6 +18,10 @@ ADAPTER_SHAPE = (
     "target_modules",
     "adapt_experts",
     "train_modules",
+)
+# The default of --export where --tune chooses the weights.
+EXPORT_ONLY_AN_ADAPTER = Derived(
+    lambda s: "none" if s["tune"] == "full" else "auto", "auto, and for all weights none"
 )
 
 

@@ -51,7 +51,6 @@ class PromptTask(RewardedTask, RecordsTask):
         if not settings.reward:
             raise InputError("There is no --reward to learn from.", f"Name one: {METRIC_KINDS}.")
         self.rewards = Rewards(settings.reward, settings.reward_weights, settings.reward_timeout)
-        self._steps_per_batch = settings.iterations
         self._has_own_reward = any(map(names_code, settings.reward))
         super().__init__(
             with_first_model(resolved, context) if settings.beta else resolved,

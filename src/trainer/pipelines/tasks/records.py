@@ -54,7 +54,6 @@ class RecordsTask(Task):
     settings: TuneSettings
     tokenizer: Tokenizer
     is_of_records = True
-    _steps_per_batch = 1
 
     def __init__(
         self,
@@ -111,7 +110,7 @@ class RecordsTask(Task):
         self._chosen, chosen_line = self._choose_batch_and_rate(source.config)
         settings = dataclasses.replace(settings, **self._chosen)
         batches = math.ceil(len(self._train) / settings.sequences_per_step)
-        self.steps_per_epoch = batches * self._steps_per_batch
+        self.steps_per_epoch = batches * _steps_per_batch(settings.as_dict())
         data_sha256 = self._train.sha256
         self.epochs_offset = epochs_offset(parent, settings, data_sha256, self._epochs_in)
         if resolved.is_given("epochs"):
@@ -267,7 +266,7 @@ class RecordsTask(Task):
 
     def _epochs_in(self, steps: int, settings: Mapping[str, Any]) -> float:
         batch_size, records = settings["batch_size"] * settings["grad_accum"], len(self._train)
-        batches = math.ceil(steps / settings.get("iterations", 1))
+        batches = math.ceil(steps / _steps_per_batch(settings))
         epochs, batches = divmod(batches, math.ceil(records / batch_size))
         return float(epochs + batches * batch_size / records)
 
@@ -332,6 +331,11 @@ class RecordsTask(Task):
             self._data.metric("val_loss", name): part.batches(*micro_batching)
             for name, part in self._val.items()
         }
+
+
+def _steps_per_batch(settings: Mapping[str, Any]) -> int:
+    """The steps that are taken on each batch, under these settings or a manifest's."""
+    return int(settings.get("iterations", 1))
 
 
 def _limit_line(readers: Sequence[RecordReader], read: Sequence[Selection]) -> dict[str, str]:
