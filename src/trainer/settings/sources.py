@@ -12,6 +12,7 @@ import yaml
 from trainer.errors import InputError, choices
 from trainer.settings import values as v
 from trainer.settings.declare import Declaration
+from trainer.settings.urls import is_url
 
 MAX_SOURCES = 1000
 # A path, or a list of paths and of maps from a key to its text. It is stored in run.json as it is.
@@ -90,7 +91,7 @@ def paths_of(value: Sources | None) -> list[str]:
 
 
 def is_local(path: str) -> bool:
-    return not path.startswith(_NAMES_OF_NO_FILE)
+    return not (path.startswith(_NAMES_OF_NO_FILE) or is_url(path))
 
 
 def with_paths(value: Sources, paths: Sequence[str]) -> Sources:
