@@ -10,6 +10,7 @@ from trainer.cli.output import Output
 from trainer.errors import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped, TrainerError
 from trainer.host.signals import StopRequest
 from trainer.runs.folder import MANIFEST
+from trainer.storage.ephemeral import over_limit
 from trainer.storage.json_files import DamageError, read_json
 
 _MAX_BYTES = 4096
@@ -23,6 +24,8 @@ def conclude(error: TrainerError | Stopped | None, stop: StopRequest, output: Ou
     """Report how the command ended, and return its exit status."""
     output.display.close()
     status, message = 0, ""
+    if isinstance(error, Stopped) and (eviction := over_limit()):
+        error, stop.exit_status = eviction, eviction.exit_status
     if isinstance(error, Stopped):
         status, message = EXIT_STOPPED, f"Stopped by {error}. {stop.how_to_continue}"
         log.info("%s", message)

@@ -30,6 +30,7 @@ class StopRequest:
         self.run_began = self.launched  # later for a command's second run
         self.deadline: float | None = None
         self.how_to_continue = "Give the same command again to continue."
+        self.exit_status = EXIT_STOPPED  # of a stop at once; a handler may change it
         self.segments_left: int | None = None
         # A replay stops at a given step, and as soon as it is seen to differ from the original.
         self.step, self.last_step = 0, math.inf
@@ -134,4 +135,4 @@ class StopRequest:
                 for on_exit in filter(None, reversed(self._exit_handlers)):
                     on_exit(self._reason)
             finally:
-                os._exit(EXIT_STOPPED)
+                os._exit(self.exit_status)

@@ -23,6 +23,7 @@ RESERVED_VARIABLES = (
     "TRAINER_IMAGE_DIGEST",
     "TRAINER_COMMIT",
     "TRAINER_TERMINATION_LOG",
+    "TRAINER_POD_DISK",
 )
 _USER_LAYERS = ("config", "catalogue", "environment", "flag", "record")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from trainer.errors import InputError
 from trainer.host.faults import explain_fault
 from trainer.settings.image import image_name
+from trainer.storage import ephemeral
 from trainer.storage.claims import require_claim
 
 RUN_CACHE = ".cache"
@@ -52,10 +53,13 @@ def data_remedy(path: Path) -> str:
 
 
 def free_bytes(folder: Path) -> int | None:
-    """The space left on the folder's volume, or None if the volume does not report it."""
+    """The space left on the folder's volume and under a pod's limit, or None if it is unknown."""
     volume = os.statvfs(nearest_existing(folder))
     blocks = volume.f_bfree if os.getuid() == 0 else volume.f_bavail
-    return blocks * volume.f_frsize if volume.f_blocks else None
+    free = blocks * volume.f_frsize if volume.f_blocks else None
+    return min(
+        (size for size in (free, ephemeral.bytes_left(folder)) if size is not None), default=None
+    )
 
 
 def is_mounted(path: Path) -> bool:
