@@ -11,6 +11,12 @@ spec:
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
+    - action: FailJob
+      onExitCodes:
+        containerName: trainer
+        operator: In
+        values:
+        - 2
     - action: Ignore
       onPodConditions:
       - type: DisruptionTarget
@@ -21,12 +27,6 @@ spec:
         operator: In
         values:
         - 75
-    - action: FailJob
-      onExitCodes:
-        containerName: trainer
-        operator: In
-        values:
-        - 2
   template:
     metadata:
       labels:
@@ -58,15 +58,19 @@ spec:
               name: huggingface
               key: token
               optional: true
+        - name: TRAINER_POD_DISK
+          value: 2147483648:/tmp
         - name: NVIDIA_VISIBLE_DEVICES
           value: void
         resources:
           requests:
             cpu: 2
             memory: 2Gi
+            ephemeral-storage: 2Gi
           limits:
             cpu: 2
             memory: 2Gi
+            ephemeral-storage: 2Gi
         securityContext:
           allowPrivilegeEscalation: false
           readOnlyRootFilesystem: true

@@ -11,6 +11,12 @@ spec:
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
+    - action: FailJob
+      onExitCodes:
+        containerName: trainer
+        operator: In
+        values:
+        - 2
     - action: Ignore
       onPodConditions:
       - type: DisruptionTarget
@@ -21,12 +27,6 @@ spec:
         operator: In
         values:
         - 75
-    - action: FailJob
-      onExitCodes:
-        containerName: trainer
-        operator: In
-        values:
-        - 2
   template:
     metadata:
       labels:
@@ -61,14 +61,18 @@ spec:
               name: huggingface
               key: token
               optional: true
+        - name: TRAINER_POD_DISK
+          value: 10737418240:/cache:/tmp
         resources:
           requests:
             cpu: 4
             memory: 16Gi
+            ephemeral-storage: 10Gi
             nvidia.com/gpu: 1
           limits:
             cpu: 4
             memory: 16Gi
+            ephemeral-storage: 10Gi
             nvidia.com/gpu: 1
         securityContext:
           allowPrivilegeEscalation: false

@@ -34,6 +34,12 @@ spec:
   podReplacementPolicy: Failed
   podFailurePolicy:
     rules:
+    - action: FailJob
+      onExitCodes:
+        containerName: trainer
+        operator: In
+        values:
+        - 2
     - action: Ignore
       onPodConditions:
       - type: DisruptionTarget
@@ -44,12 +50,6 @@ spec:
         operator: In
         values:
         - 75
-    - action: FailJob
-      onExitCodes:
-        containerName: trainer
-        operator: In
-        values:
-        - 2
   template:
     metadata:
       labels:
@@ -88,14 +88,18 @@ spec:
               name: huggingface
               key: token
               optional: true
+        - name: TRAINER_POD_DISK
+          value: 21474836480:/cache:/tmp
         resources:
           requests:
             cpu: 32
             memory: 128Gi
+            ephemeral-storage: 20Gi
             nvidia.com/gpu: 8
           limits:
             cpu: 32
             memory: 128Gi
+            ephemeral-storage: 20Gi
             nvidia.com/gpu: 8
         securityContext:
           allowPrivilegeEscalation: false

@@ -283,7 +283,7 @@ class Commands:
         run_reproduce(run, resolved, self._stop, self._output.display)
 
     def _kubernetes(self, name: str, rest: Sequence[str], flags: Mapping[str, str]) -> None:
-        from trainer.cli.kubernetes import render
+        from trainer.cli.kubernetes.job import render
 
         pipeline = require_pipeline(name)
         job = self._resolve("k8s", JobSettings, flags)
@@ -294,7 +294,7 @@ class Commands:
         def show(its_flags: Mapping[str, str]) -> None:
             for warning in repeated_flags():
                 log.warning("%s", warning)
-            write_data(render(job.settings, resolve(name, pipeline.settings, its_flags)))
+            write_data(render(job, resolve(name, pipeline.settings, its_flags)))
 
         _with_flags_of(pipeline, rest, show)
 

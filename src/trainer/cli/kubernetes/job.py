@@ -1,24 +1,27 @@
-"""`trainer k8s`: a pipeline's command as a Kubernetes Job."""
+"""The manifests of a Job and its Service."""
 
-import logging
 import math
-import os
 import re
 from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
+from trainer.cli.kubernetes import disk
+from trainer.cli.kubernetes.paths import Paths
+from trainer.cli.kubernetes.variables import (
+    given_variables,
+    literal,
+    warn_if_stores_are_out_of_reach,
+)
 from trainer.errors import EXIT_BAD_INPUT, EXIT_STOPPED, InputError
 from trainer.host.image import DIGEST_VARIABLE, has_digest
 from trainer.pipelines.registry import PIPELINES
-from trainer.settings import values
 from trainer.settings.declare import flag
 from trainer.settings.kubernetes import JobSettings
 from trainer.settings.layers import Resolved
-from trainer.settings.scoring import METRICS, names_code
-from trainer.settings.sources import SOURCES, is_local, paths_of
 from trainer.settings.training import TrainSettings
+from trainer.storage.ephemeral import LIMIT_VARIABLE, limit_as_text
 
 _USER = 10001
 _CONTAINER = "trainer"
@@ -32,25 +35,21 @@ _REFUSED = {
     "node_rank": "the Job numbers its nodes",
     "master_addr": "the Job's Service gives it",
 }
-# On the hub, or of a module.
-_MAY_BE_NAMES = ("model", "base_model", "tokenizer", "model_factory")
 
 Manifest = dict[str, Any]
-
-log = logging.getLogger(__name__)
 
 
 class _Dumper(yaml.SafeDumper):
     """A dumper that also quotes the names that only Kubernetes reads as a boolean or a number."""
 
 
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[yn]$"), list("yn"))
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[ynYN]$"), list("ynYN"))
 _Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"\d[\da-fox]*$"), list("0123456789")
+    "tag:yaml.org,2002:float", re.compile(r"(?i)[\da-fox_.+-]+$"), list("0123456789+-.")
 )
 
 
-def render(job: JobSettings, resolved: Resolved[TrainSettings]) -> str:
+def render(job: Resolved[JobSettings], resolved: Resolved[TrainSettings]) -> str:
     """The YAML of the Job, and of its Service if it has several nodes."""
     _check_flags(resolved)
     plan = _Job(job, resolved)
@@ -59,7 +58,10 @@ def render(job: JobSettings, resolved: Resolved[TrainSettings]) -> str:
 
 
 class _Job:
-    def __init__(self, job: JobSettings, resolved: Resolved[TrainSettings]) -> None:
+    def __init__(self, given: Resolved[JobSettings], resolved: Resolved[TrainSettings]) -> None:
+        job = given.settings
+        self._paths = Paths(resolved)
+        self._paths.check()
         self._job, self._resolved, self._settings = job, resolved, resolved.settings
         self._name = job.name or f"trainer-{resolved.command}"
         self._gpus = _count_gpus(job, resolved)
@@ -67,6 +69,9 @@ class _Job:
         self._settings.warn_if_ranks_idle(self._processes * self._settings.nodes)
         if "cpu-lowmem" in str(job.image) and self._settings.compile:
             raise InputError("--compile needs a compiler, which cpu-lowmem lacks.", "Leave it out.")
+        self._claims = self._paths.claims(given, self._name)
+        self._variables = given_variables(given, self._settings)
+        warn_if_stores_are_out_of_reach(job, self._paths)
 
     def service(self) -> Manifest:
         """A headless Service, which gives each pod a name in DNS even before it is ready."""
@@ -87,21 +92,28 @@ class _Job:
             "successPolicy": {"rules": [{"succeededIndexes": "0"}]},
         }
         rules = [
+            # First, since a pod that fills its node's disk exits 2 and has DisruptionTarget too.
+            _on_exit(EXIT_BAD_INPUT, "FailJob"),
             {
                 "action": "Ignore",
                 "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
             },
             _on_exit(EXIT_STOPPED, "Ignore"),
-            _on_exit(EXIT_BAD_INPUT, "FailJob"),
         ]
+        metadata, pod_labels = self._metadata(), self._labels()
+        if self._job.queue:
+            metadata["labels"]["kueue.x-k8s.io/queue-name"] = self._job.queue
+        if self._job.service_account and self._paths.uses_store("az"):
+            pod_labels["azure.workload.identity/use"] = "true"
         spec = {
+            **({"suspend": True} if self._job.queue else {}),  # until Kueue admits it
             **(indexed if nodes > 1 else {}),
             "backoffLimit": self._job.retries * nodes,  # one failure ends every node's pod
             "podReplacementPolicy": "Failed",  # or the next pod would find the run still live
             "podFailurePolicy": {"rules": rules},
-            "template": {"metadata": {"labels": self._labels()}, "spec": self._pod()},
+            "template": {"metadata": {"labels": pod_labels}, "spec": self._pod()},
         }
-        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": self._metadata(), "spec": spec}
+        return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
     def _metadata(self) -> Manifest:
         namespace = {"namespace": self._job.namespace} if self._job.namespace else {}
@@ -111,12 +123,20 @@ class _Job:
         return {"app.kubernetes.io/name": "trainer", "app.kubernetes.io/instance": self._name}
 
     def _pod(self) -> Manifest:
-        volumes = self._volumes()
+        job, volumes = self._job, self._volumes()
+        if_given = {
+            "serviceAccountName": job.service_account,
+            "imagePullSecrets": [{"name": name} for name in job.image_pull_secret or ()],
+            "runtimeClassName": job.runtime_class,
+            "nodeSelector": job.node_labels,
+            "tolerations": self._tolerations(),
+        }
         return {
             "restartPolicy": "Never",
             **({"subdomain": self._name} if self._settings.nodes > 1 else {}),
             "terminationGracePeriodSeconds": math.ceil(self._job.grace_period),
             "enableServiceLinks": False,
+            # This is the API server's token. Workload identity brings its own.
             "automountServiceAccountToken": False,
             "securityContext": {
                 "runAsNonRoot": True,
@@ -124,10 +144,21 @@ class _Job:
                 "fsGroupChangePolicy": "OnRootMismatch",
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            **({"tolerations": [{"key": _GPU, "operator": "Exists"}]} if self._gpus else {}),
+            **{field: value for field, value in if_given.items() if value},
             "containers": [self._container(list(volumes))],
             "volumes": [{"name": _volume_name(path), **source} for path, source in volumes.items()],
         }
+
+    def _tolerations(self) -> list[Manifest]:
+        taints = [*([_GPU] if self._gpus else []), *(self._job.toleration or ())]
+        return [_toleration(taint) for taint in dict.fromkeys(taints)]
+
+    def _ephemeral_storage(self) -> int:
+        if self._job.ephemeral_storage:
+            return self._job.ephemeral_storage
+        if "/cache" in self._claims:
+            return disk.WITHOUT_CACHE
+        return disk.with_cache(self._resolved, self._paths)
 
     def _container(self, mounts: list[str]) -> Manifest:
         job, gpus = self._job, self._gpus
@@ -135,15 +166,21 @@ class _Job:
         if job.memory and job.memory < planned:
             raise InputError("--memory-limit for each process adds up to more than --memory.")
         usual = max(planned, (16 * gpus or max(4, 2 * self._processes)) << 30)
-        mebibytes = math.ceil((job.memory or usual) / 2**20)
+        storage = self._ephemeral_storage()
         threads = (self._settings.threads or 1) * self._processes
         resources = {
             "cpu": job.cpus or max(threads, 4 * gpus or 2),
-            "memory": f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi",
+            "memory": _quantity(job.memory or usual),
+            # With only a request, a pod could fill its node, and that eviction uses no retry.
+            "ephemeral-storage": _quantity(storage),
             **({_GPU: gpus} if gpus else {}),
         }
-        token = {"name": job.hf_secret, "key": "token", "optional": True}
-        variables: list[Manifest] = [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token}}]
+        on_node = [path for path in ("/cache", "/tmp") if path not in self._claims]
+        variables = [
+            *self._variables,
+            {"name": LIMIT_VARIABLE, "value": limit_as_text(storage, on_node)},
+        ]
+        secrets = [{"secretRef": {"name": name}} for name in job.whole_secrets]
         if not gpus:  # a CUDA image would see those of the node, which belong to others
             variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
         if has_digest(str(job.image)):  # a container cannot find it out, and its run records it
@@ -151,8 +188,8 @@ class _Job:
         return {
             "name": _CONTAINER,
             "image": job.image,
-            # Kubernetes would put a variable in the place of $(NAME).
-            "args": [argument.replace("$", "$$") for argument in self._arguments()],
+            "args": [literal(argument) for argument in self._arguments()],
+            **({"envFrom": secrets} if secrets else {}),
             "env": variables,
             "resources": {"requests": dict(resources), "limits": dict(resources)},
             "securityContext": {
@@ -180,16 +217,13 @@ class _Job:
         return [resolved.command, *(f"{flag(name)}={text}" for name, text in given.items())]
 
     def _volumes(self) -> dict[str, Manifest]:
-        def claim(name: str) -> Manifest:
-            return {"persistentVolumeClaim": {"claimName": name}}
-
-        job, paths = self._job, [path for _, path in _paths(self._resolved)]
-        reads_data = self._resolved.sources["data"] == "default"
-        reads_data |= any(path.is_relative_to("/data") for path in paths)
+        claims = {
+            path: {"persistentVolumeClaim": {"claimName": name}}
+            for path, name in self._claims.items()
+        }
         return {
-            **({"/data": claim(job.data_claim)} if reads_data else {}),
-            "/output": claim(job.output_claim or f"{self._name}-output"),
-            "/cache": claim(job.cache_claim) if job.cache_claim else {"emptyDir": {}},
+            **claims,
+            "/cache": claims.get("/cache", {"emptyDir": {}}),
             "/tmp": {"emptyDir": {}},
             **({"/dev/shm": {"emptyDir": {"medium": "Memory"}}} if self._gpus else {}),
         }
@@ -197,6 +231,19 @@ class _Job:
 
 def _volume_name(path: str) -> str:
     return PurePosixPath(path).name
+
+
+def _quantity(size: int) -> str:
+    mebibytes = math.ceil(size / 2**20)
+    return f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi"
+
+
+def _toleration(taint: str) -> Manifest:
+    """The toleration of KEY[=VALUE][:EFFECT], as `kubectl taint` writes a taint."""
+    rest, _, effect = taint.partition(":")
+    key, has_value, value = rest.partition("=")
+    match = {"operator": "Equal", "value": value} if has_value else {"operator": "Exists"}
+    return {"key": key, **match, **({"effect": effect} if effect else {})}
 
 
 def _on_exit(status: int, action: str) -> Manifest:
@@ -222,28 +269,6 @@ def _count_gpus(job: JobSettings, resolved: Resolved[TrainSettings]) -> int:
     return gpus
 
 
-def _paths(resolved: Resolved[TrainSettings]) -> list[tuple[str, PurePosixPath]]:
-    """The given settings that name files, each with a path as the pod will see it."""
-    settings, given, texts = resolved.settings, resolved.settings.as_dict(), []
-    for name, declared in settings.declarations().items():
-        if name == "config" or not resolved.is_given(name):
-            continue
-        if declared.parser is SOURCES and not isinstance(given[name], str):
-            texts += [(name, path) for path in paths_of(given[name])]
-        if declared.parser is METRICS:
-            texts += [(name, spec) for spec in given[name] if names_code(spec) and ".py:" in spec]
-        is_path = declared.parser in (values.PATH, values.SWITCH_OR_PATH, SOURCES)
-        if (is_path or name in _MAY_BE_NAMES) and isinstance(given[name], str):
-            text = resolved.texts[name]
-            texts.append((name, given[name] if text.startswith("[") else text))
-    paths = []
-    for name, text in texts:
-        is_file = text.startswith(("/", ".", "~")) or ".py:" in text or os.path.exists(text)
-        if is_local(text) and (is_file or name not in _MAY_BE_NAMES):
-            paths.append((name, PurePosixPath(os.path.normpath(text))))
-    return paths
-
-
 def _check_flags(resolved: Resolved[TrainSettings]) -> None:
     settings, given = resolved.settings, resolved.settings.as_dict()
     for name, why in _REFUSED.items():
@@ -257,18 +282,3 @@ def _check_flags(resolved: Resolved[TrainSettings]) -> None:
     starts = map(given.get, ("model", "model_factory", "resume", "extend"))
     if PIPELINES[resolved.command].starts_from_a_model and not any(starts):
         raise InputError("There is no model to train further.", "Give --model.")
-    paths = _paths(resolved)
-    if isinstance(settings.extend, str) and not resolved.is_given("out"):
-        paths.append(("out", PurePosixPath(os.path.normpath(settings.extend))))
-    if ("data", dict(paths).get("out", PurePosixPath("/output"))) in paths:
-        raise InputError("--data is the folder that the run writes to.", "Give one in /data.")
-    for name, path in paths:
-        if name == "out" and not path.is_relative_to("/output"):
-            raise InputError(f"--out {path} would go with the pod.", "Put it in /output.")
-        if not path.is_absolute():
-            raise InputError(
-                f"{flag(name)} {path} is not a path in the pod.",
-                "Copy it to the data volume, and give it as /data/...",
-            )
-        if not any(map(path.is_relative_to, ("/data", "/output", "/cache", "/opt/trainer"))):
-            log.warning("%s %s is on none of the Job's volumes.", flag(name), path)

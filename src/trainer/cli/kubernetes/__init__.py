@@ -1,0 +1,1 @@
+"""`trainer k8s`: a pipeline's command as a Kubernetes Job."""
