@@ -14,6 +14,7 @@ from pathlib import Path
 import preference_speed
 import pretraining_speed
 import reward_speed
+import store_cost
 import tuning_speed
 from contest import Contest, MissingFileError
 from growth import growth
@@ -41,6 +42,9 @@ CASES = {
     "scoring": scoring,
     "launch": tuning_speed.launch,
     "overhead": saving_and_logging,
+    "store": store_cost.mirroring,
+    "shards": store_cost.shards,
+    "upload-memory": store_cost.upload_memory,
     "growth": growth,
 }
 

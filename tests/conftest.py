@@ -1,11 +1,15 @@
+import copy
 import gc
 import json
 import os
+import uuid
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import metadata
 
 import pytest
+import stores
 from helpers import (
     CONTINUAL,
     GRPO,
@@ -40,6 +44,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+_CLOUDS = ("AWS_", "GOOGLE_", "AZURE_")
 TRIALS_TESTED_IN = ("models", "planning")
 
 
@@ -109,12 +114,38 @@ def after_step():
 
 @pytest.fixture(autouse=True)
 def own_environment(tmp_path_factory, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("TRAINER_")]:
+    for name in [name for name in os.environ if name.startswith(("TRAINER_", *_CLOUDS))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv(
         "HF_HOME", os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    # So that no slip in a test can reach a real store, or a cloud's metadata address.
+    for name, value in stores.variables(port=1).items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
+def seaweedfs(tmp_path_factory):
+    with stores.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as server:
+        yield server
+
+
+@pytest.fixture
+def store(seaweedfs, own_environment, monkeypatch):
+    """A real S3 server, which commands reach through `store.proxy`. `store.url` is a new folder."""
+    server = copy.copy(seaweedfs)
+    server.url = f"s3://{stores.BUCKET}/{uuid.uuid4().hex[:8]}"
+    with closing(stores.Proxy(server)) as server.proxy:
+        for name, value in server.proxy.variables.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+@pytest.fixture
+def new_machine(tmp_path_factory, monkeypatch):
+    """Gives later commands an empty cache, and so no working folder and no downloads."""
+    return lambda: monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(autouse=True)

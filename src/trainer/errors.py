@@ -67,6 +67,17 @@ class LostLockError(LastingError):
         )
 
 
+class LostLeaseError(LastingError):
+    """A run in an object store is no longer the one that may write there."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(
+            f"This run has lost its lease: another has taken over {url}, or its lease was "
+            "deleted. It writes nothing more there.",
+            "`trainer status` shows the run that is there now, and the same command continues it.",
+        )
+
+
 class MismatchError(LastingError):
     """A result is not the expected one, as when a replay differs from its run."""
 
@@ -75,6 +86,14 @@ class InputError(TrainerError):
     """Bad settings or input: a retry would fail in the same way."""
 
     exit_status = EXIT_BAD_INPUT
+
+
+class StoreError(TrainerError):
+    """An object store has failed, or does not answer."""
+
+
+class StoreRefusedError(StoreError, InputError):
+    """An object store has refused the keys, or has no such bucket."""
 
 
 class ChangedDataError(InputError):

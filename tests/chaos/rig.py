@@ -90,6 +90,7 @@ class Rig:
         self.pipeline, self.place, self.inputs, self.folder = pipeline, place, inputs, folder
         self.out = folder / "output"
         self.out.mkdir(parents=True)
+        self.inputs_in_store = self.url = None  # with these, a container gets no volume for them
         self._launches = []
 
     def start(self, moment=None, options=(), variables=None, words=None, **changes):
@@ -102,6 +103,7 @@ class Rig:
         folder.mkdir()
         settings = {**RECIPES[self.pipeline], **_COMMON, "out": "{out}", **changes}
         places = ("/data", "/output") if in_image else (self.inputs, self.out)
+        places = (self.inputs_in_store, self.url) if self.url else places
         words = words or [self.pipeline, *flags(**settings)]
         words = [word.format(places[0], out=places[1]) for word in words]
         own_path = os.pathsep.join(filter(None, [str(PROBE), os.environ.get("PYTHONPATH")]))
@@ -113,8 +115,10 @@ class Rig:
         }
         container = f"trainer-chaos-{uuid.uuid4().hex}" if in_image else None
         if in_image:
-            mounts = [f"{self.inputs}:/data:ro", f"{self.out}:/output", f"{PROBE}:/probe:ro"]
-            line = [engine(), "run", "--name", container, "--read-only", "--cap-drop=all"]
+            mounts = [] if self.url else [f"{self.inputs}:/data:ro", f"{self.out}:/output"]
+            mounts += [f"{PROBE}:/probe:ro"]
+            line = [engine(), "run", "--name", container, "--cap-drop=all"]
+            line += [] if self.url else ["--read-only"]
             line += [f"--user={os.getuid()}", *options]
             line += ["--network=none"] if "--network=host" not in options else []
             line += [f"--volume={mount}" for mount in (*mounts, f"{folder}:/signs")]

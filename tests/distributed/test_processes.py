@@ -125,7 +125,8 @@ def test_two_processes_match_one(pipeline, parallel, gpt, tune, out, tmp_path):
     assert (run["environment"]["processes"], run["settings"]["parallel"]) == (2, parallel)
     for folder in ("model", "best", f"checkpoints/step-{run['step']:08d}"):
         for path in (tmp_path / "one" / folder).glob("*.safetensors"):
-            ours = load_file(out / folder / path.name)
+            shards = (out / folder).glob(f"{path.stem}*.safetensors")
+            ours = {key: tensor for shard in shards for key, tensor in load_file(shard).items()}
             torch.testing.assert_close(ours, load_file(path), atol=2e-3, rtol=1e-2)
     if pipeline != "lora":
         transformers.AutoModelForCausalLM.from_pretrained(out / "model")

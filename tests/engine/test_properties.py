@@ -17,7 +17,7 @@ from trainer.data.records.mix import RecordMix
 from trainer.data.records.selection import Selection
 from trainer.data.tokens.windows import Windows
 from trainer.pipelines.registry import PIPELINES
-from trainer.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints, Progress
+from trainer.runs.checkpoints import OPTIMIZER, WEIGHTS, Checkpoints, Progress, Saving
 from trainer.runs.folder import RunFolder
 from trainer.settings import files
 from trainer.settings.declare import variable
@@ -129,6 +129,7 @@ def test_a_checkpoint_comes_back_exactly_or_gives_way_to_the_one_before(tmp_path
     def write(folder):
         for name in (WEIGHTS, OPTIMIZER):
             (folder / name).write_bytes(content)
+        return Saving()
 
     for progress in saves:
         checkpoints.save(progress, run, write, keep=False)

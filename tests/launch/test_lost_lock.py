@@ -41,10 +41,11 @@ def test_another_runs_folder_is_left_alone(gpt, meddling, other_run):
 def test_a_write_that_was_under_way_is_not_completed(gpt, other_run, monkeypatch, owner, name):
     method = getattr(owner, name)
 
-    def write_and_pause(*args):
+    def write_and_pause(*args, **options):
         monkeypatch.setattr(owner, name, method)
-        method(*args)
+        result = method(*args, **options)
         other_run()
+        return result
 
     monkeypatch.setattr(owner, name, write_and_pause)
     assert "lost its lock" in gpt(**SHORT, export="gguf", status=1).err

@@ -63,7 +63,7 @@ def test_a_stored_run_opens_and_resumes(trainer, stored, release, name):
 )
 def test_a_newer_format_is_refused_and_left_alone(trainer, stored, file):
     folder, runs = stored("format-1")
-    (folder / file).write_text(json.dumps({"format": 2, "all else": "is different"}))
+    (folder / file).write_text(json.dumps({"format": 3, "all else": "is different"}))
     before = contents(folder)
     commands = [[*runs["gpt-stopped"]["command"], "--out=gpt-stopped"]]
     if "run" not in file:
@@ -73,7 +73,7 @@ def test_a_newer_format_is_refused_and_left_alone(trainer, stored, file):
     if "run" in file:
         commands += [["diff", "gpt-stopped", "gpt-finished"], [*commands[0], "--overwrite"]]
     for command in commands:
-        assert "has format 2" in trainer(*command, status=2).err
+        assert "has format 3" in trainer(*command, status=2).err
     assert contents(folder) == before
 
 

@@ -1,36 +1,45 @@
-"""Saving and loading a learner's weights and optimizer state. Only rank 0 touches the files.
+"""Saving and loading a learner's weights and optimizer state, which rank 0 holds whole.
 
-The files are the same for any number of ranks, since shards are gathered and scattered one tensor
-at a time.
+Rank 0 alone reads a checkpoint, whatever wrote it, and sends each tensor to the other ranks.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
-from typing import cast
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from trainer.checkpoint.tensor_files import Outline, write_all, write_tensors
 from trainer.distributed.strategy import ParallelStrategy
 from trainer.errors import InputError
 from trainer.export.folder import ModelFolder
-from trainer.export.tensor_file import HeaderEntry, header
+from trainer.host import memory
 from trainer.optim.optimizer import Optimizer
-from trainer.runs.checkpoints import OPTIMIZER
+from trainer.runs.checkpoints import MARKER, OPTIMIZER, Saving, shards_of
+from trainer.settings.training import TrainSettings
+from trainer.storage.json_files import read_json
+
+_LEAST_DEFERRED_BYTES = 4 << 20  # less is written at once
+_LEAST_SPARE_BYTES = 256 << 20
 
 # By key: this rank's part of a tensor, and its full shape, or None if it is never sharded.
 Parts = dict[str, tuple[Tensor, torch.Size | None]]
 
 
 class State:
-    """Saves and loads a model and optimizer that are not sharded, with the libraries' writers."""
+    """Saves and loads a model and optimizer that are not sharded."""
 
     def __init__(
-        self, layout: ModelFolder, strategy: ParallelStrategy, optimizer: Optimizer
+        self,
+        layout: ModelFolder,
+        strategy: ParallelStrategy,
+        optimizer: Optimizer,
+        settings: TrainSettings,
     ) -> None:
+        self._settings = settings
+        self._peak_without_copy: int | None = None
         self._layout = layout
         self._strategy, self._group, self._model = strategy, strategy.group, strategy.model
         self._optimizer = optimizer
@@ -43,14 +52,32 @@ class State:
     def save_result(self, folder: Path) -> None:
         self._layout.save_result(folder, self._model)
 
-    def save_checkpoint(self, folder: Path) -> None:
-        self._layout.save_trained(folder, self._model)
-        save_file(self._optimizer.state(), folder / OPTIMIZER)
+    def save_checkpoint(self, folder: Path, *, may_defer: bool = False) -> Saving:
+        """Begin a checkpoint. If it `may_defer` and there is room, it works from a copy."""
+        layout, model = self._layout, self._model
+        layout.save_description(folder, model)
+        contents = {
+            layout.weights_file: {**layout.trained(model), **layout.buffers(model)},
+            OPTIMIZER: self._optimizer.state(),
+        }
+        size = sum(tensor.nbytes for tensors in contents.values() for tensor in tensors.values())
+        is_copied = may_defer and self._is_worth_deferring(size) and self._has_room_for(size)
+        for tensors in contents.values() if is_copied else ():
+            tensors.update({key: own.detach().to("cpu", copy=True) for key, own in tensors.items()})
+
+        def finish() -> dict[str, str]:
+            checksums = {}
+            for name in list(contents):
+                with (folder / name).open("wb") as file:
+                    checksums[name] = write_all(file, contents.pop(name))
+            return checksums
+
+        return Saving(finish, is_copied)
 
     @torch.no_grad()
     def load(self, folder: Path, *, with_optimizer: bool) -> None:
         unloaded, constants = self._weights(), self._layout.buffers(self._model)
-        for name, tensor in self._read(folder / self._layout.weights_file):
+        for name, tensor in self._read(folder, self._layout.weights_file):
             if name in constants:
                 continue
             weight, shape = unloaded.pop(self._layout.current_key(name), (None, None))
@@ -62,7 +89,7 @@ class State:
         if with_optimizer:
             self._optimizer.load_state(
                 (name, self._strategy.part(tensor) if tensor.ndim else tensor)
-                for name, tensor in self._read(folder / OPTIMIZER)
+                for name, tensor in self._read(folder, OPTIMIZER)
             )
 
     def _weights(self) -> dict[str, tuple[Tensor, torch.Size]]:
@@ -71,8 +98,27 @@ class State:
             key: (weight, weight.shape) for key, weight in self._layout.trained(self._model).items()
         }
 
-    def _read(self, path: Path) -> Iterator[tuple[str, Tensor]]:
-        """Yield a file's tensors on every rank. Rank 0 reads them and broadcasts them."""
+    def _is_worth_deferring(self, size: int) -> bool:
+        return self._settings.async_save and size >= _LEAST_DEFERRED_BYTES
+
+    def _has_room_for(self, size: int) -> bool:
+        """Whether a copy of that size leaves the steps their memory, with as much to spare."""
+        is_on_cpu = self._strategy.device == "cpu"
+        self._peak_without_copy = self._peak_without_copy or memory.peak_memory()
+        for_steps = max(0, self._peak_without_copy - memory.resident_memory()) if is_on_cpu else 0
+        limit = self._settings.memory_limit if is_on_cpu else None
+        spare = memory.spare_memory(limit, self._group.local_size)
+        return spare - for_steps > 2 * size + _LEAST_SPARE_BYTES
+
+    def _read(self, folder: Path, whole_name: str) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors of a file, or of its shards, on every rank."""
+        names = []
+        if self._group.is_rank_zero:
+            names = shards_of(whole_name, read_json(folder / MARKER)["files"]) or [whole_name]
+        for name in self._group.broadcast(names):
+            yield from self._read_file(folder / name)
+
+    def _read_file(self, path: Path) -> Iterator[tuple[str, Tensor]]:
         if self._group.size == 1:
             with safe_open(path, "pt") as file:
                 yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
@@ -98,75 +144,36 @@ class State:
 
 
 class StreamedState(State):
-    """Writes one tensor at a time, since the libraries' writers would first copy all to RAM."""
+    """Writes a result one tensor at a time, since transformers would first copy all to RAM."""
 
     def save_result(self, folder: Path) -> None:
-        self._save(folder, is_checkpoint=False)
+        self._save_result(folder)
 
-    def save_checkpoint(self, folder: Path) -> None:
-        self._save(folder, is_checkpoint=True)
-
-    def _save(self, folder: Path | None, *, is_checkpoint: bool) -> None:
-        """Save a checkpoint or the result. With no folder, this rank only sends its shards."""
-        layout, model = self._layout, self._model
-        parts: Parts = dict(self._weights())
-        parts |= {name: (buffer, None) for name, buffer in layout.buffers(model).items()}
+    def _save_result(self, folder: Path | None) -> None:
+        """With no folder, this rank only sends its shards."""
+        layout, model, parts = self._layout, self._model, self._model_parts()
         if folder and layout.holds_buffers:  # they may be of any type
             layout.save_trained(folder, model)
-        elif not (is_checkpoint or layout.key_prefix) and hasattr(model, "is_rearranged"):
+        elif not layout.key_prefix and hasattr(model, "is_rearranged"):
             weights = {key: whole.cpu() for key, whole in self._wholes(parts) if folder}
             if folder:
                 layout.save_pretrained(folder, model, weights)
-        else:
-            self._write(folder and folder / layout.weights_file, parts)
-            if folder:
-                layout.save_description(folder, model)
-        if is_checkpoint:
-            trained = self._strategy.trained
-            moments: Parts = {
-                key: (moment, trained[key.rpartition("/")[0]].shape if moment.ndim else None)
-                for key, moment in self._optimizer.state().items()
+        elif folder:
+            outlines = {
+                key: Outline(shape or part.shape, torch.float32)
+                for key, (part, shape) in sorted(parts.items())
             }
-            self._write(folder and folder / OPTIMIZER, moments)
+            with (folder / layout.weights_file).open("wb") as file:
+                write_tensors(file, outlines, (whole.float() for _, whole in self._wholes(parts)))
+            layout.save_description(folder, model)
+        else:
+            deque(self._wholes(parts), maxlen=0)
+
+    def _model_parts(self) -> Parts:
+        buffers = self._layout.buffers(self._model)
+        return {**self._weights(), **{name: (buffer, None) for name, buffer in buffers.items()}}
 
     def _wholes(self, parts: Parts) -> Iterator[tuple[str, Tensor]]:
         """Yield each full tensor in the order of the keys, gathering it if it is sharded."""
         for key, (part, shape) in sorted(parts.items()):
             yield key, self._strategy.whole(part.detach(), shape) if shape else part.detach()
-
-    def _write(self, path: Path | None, parts: Parts) -> None:
-        """Write the tensors to a safetensors file, all in float32. With no path, only gather."""
-        shapes = {key: shape or part.shape for key, (part, shape) in sorted(parts.items())}
-        with path.open("wb") if path else nullcontext() as file:
-            if file:
-                listed = (
-                    HeaderEntry(key, "F32", shape, 4 * shape.numel())
-                    for key, shape in shapes.items()
-                )
-                file.write(header(listed))
-            for _, whole in self._wholes(parts):
-                if file:
-                    file.write(whole.float().cpu().reshape(-1).numpy().data)
-
-
-class ShardedState(StreamedState):
-    """Saves and loads a model that FSDP has sharded, through rank 0."""
-
-    def on_rank_zero(self, record: Callable[[], object]) -> None:
-        """Call `record` on rank 0, while the other ranks send their shards whenever it saves."""
-        if self._group.is_rank_zero:
-            record()
-            self._group.broadcast(None)
-            return
-        while (is_checkpoint := self._group.broadcast(cast(bool | None, None))) is not None:
-            super()._save(None, is_checkpoint=is_checkpoint)
-
-    def _save(self, folder: Path | None, *, is_checkpoint: bool) -> None:
-        super()._save(folder, is_checkpoint=self._group.broadcast(is_checkpoint))
-
-    def _weights(self) -> dict[str, tuple[Tensor, torch.Size]]:
-        parts = self._optimizer.weights
-        return {
-            key: (parts[name], self._strategy.trained[name].shape)
-            for key, name in self._layout.keys(parts).items()
-        }

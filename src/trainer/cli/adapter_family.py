@@ -14,6 +14,7 @@ from trainer.pipelines.lora import LoraSettings
 from trainer.progress import Display
 from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.folder import RunFolder, holds_model
+from trainer.runs.stored.reading import fetch_data
 from trainer.settings.files import EXAMPLE_CATALOGUE
 from trainer.settings.layers import Resolved, resolve
 from trainer.settings.sources import Sources, paths_of
@@ -85,7 +86,9 @@ class FamilyCommand:
 
 
 def _catalogue_in(data: Sources) -> Path | None:
-    return next(filter(None, (find_catalogue(Path(path)) for path in paths_of(data))), None)
+    return next(
+        filter(None, (find_catalogue(Path(fetch_data(path))) for path in paths_of(data))), None
+    )
 
 
 def _took_a_name(key: str, settings: LoraSettings, flags: Mapping[str, str]) -> bool:

@@ -18,6 +18,7 @@ from trainer.errors import TrainerError
 from trainer.host.monitor import usage
 from trainer.progress import Advance, Display
 from trainer.runs.journal import timestamp
+from trainer.storage.objects.places import as_urls
 from trainer.units import format_bytes, format_duration, format_rate
 
 # Slow work prints a line this often, to show that it is alive.
@@ -42,7 +43,7 @@ def write_result(*parts: str) -> None:
         else escaped(part)
         for part in parts
     )
-    _write_result("".join(shown))
+    _write_result(as_urls("".join(shown)))
 
 
 def write_data(text: str) -> None:
@@ -137,7 +138,7 @@ class PlainDisplay(Display):
         yield advance
 
     def summary(self, event: str, lines: Mapping[str, str], facts: Mapping[str, Any]) -> None:
-        self._print(aligned(lines))
+        self._print(as_urls(aligned(lines)))
 
     def stepped(self, step: int, steps: int, loss: float | None, rate: float, eta: float) -> None:
         self._steps, self._eta = steps, eta
@@ -195,7 +196,7 @@ class JsonDisplay(PlainDisplay):
         write_line(sys.stderr, _json_line(level, {"message": text}))
 
     def summary(self, event: str, lines: Mapping[str, str], facts: Mapping[str, Any]) -> None:
-        self._print(_json_line(event, facts))
+        self._print(as_urls(_json_line(event, facts)))
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
         eta = None if self._eta is None else round(self._eta, 1)

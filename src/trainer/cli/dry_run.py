@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from trainer.cli.display import aligned, shown_value, write_result
 from trainer.launch.dry_run import DryRun
+from trainer.settings.urls import is_url
 from trainer.units import format_bytes, format_duration
 
 
@@ -24,11 +25,13 @@ def show_dry_run(dry_run: DryRun, as_json: bool) -> None:
         for name in names
     }
     free = plan.free_disk_bytes
+    where = f"{settings.out} and in the cache" if is_url(settings.out) else settings.out
     lines = {
         **dry_run.summary,
         "tokens": f"{plan.tokens:,} in all",
-        "disk": f"about {format_bytes(plan.disk_bytes)} in {settings.out}"
+        "disk": f"about {format_bytes(plan.disk_bytes)} in {where}"
         + ("" if free is None else f", where {format_bytes(free)} is free"),
+        "a stop": f"about {format_duration(max(1, plan.save_seconds))} to save a checkpoint",
         "time": _time(dry_run),
     }
     write_result("\n\nThe plan\n".join(map(aligned, (sourced, lines))))

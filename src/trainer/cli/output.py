@@ -7,6 +7,13 @@ import sys
 from pathlib import Path
 
 from trainer.cli.display import JsonDisplay, PlainDisplay
+from trainer.errors import InputError, TrainerError
+from trainer.storage.objects.places import as_urls
+
+
+def in_words(error: TrainerError) -> str:
+    """Bad input is named by its URL, and a fault of this machine by its local path."""
+    return as_urls(str(error)) if isinstance(error, InputError) else str(error)
 
 
 class Output(logging.Handler):
@@ -35,4 +42,6 @@ class Output(logging.Handler):
         return self.display
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.display.message(record.levelname.lower(), record.getMessage())
+        text = record.getMessage()
+        is_error = record.levelno >= logging.ERROR
+        self.display.message(record.levelname.lower(), text if is_error else as_urls(text))

@@ -7,9 +7,10 @@ import threading
 from collections.abc import Callable
 
 from trainer.cli.escaping import print_traceback
+from trainer.cli.output import in_words
 from trainer.distributed.endings import Ending
 from trainer.distributed.group import ProcessGroup
-from trainer.errors import LastingError, Stopped
+from trainer.errors import LastingError, Stopped, TrainerError
 from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest
 from trainer.progress import Display
@@ -50,6 +51,8 @@ class Rank:
 
         def end(error: BaseException) -> None:
             ending = Ending.of(error, group.rank)
+            if isinstance(error, TrainerError):
+                ending = dataclasses.replace(ending, message=in_words(error))
             ending = dataclasses.replace(ending, how_to_continue=stop.how_to_continue)
             watch.end(dataclasses.replace(ending, signal=stop.received))
 
@@ -57,7 +60,7 @@ class Rank:
             stop.relay = watch.ask_to_stop
             logging.getLogger("trainer").setLevel(logging.ERROR)
         try:
-            with stop.at_once(lambda reason: end(Stopped(reason))):
+            with stop.at_once(lambda reason: end(stop.failure or Stopped(reason))):
                 if not dist.is_initialized():
                     group.connect()
                 work(group, self._display)

@@ -16,6 +16,7 @@ from trainer.pipelines.registry import PIPELINES
 from trainer.progress import Display
 from trainer.runs.comparison import Differences
 from trainer.runs.record import Record
+from trainer.runs.stored.download import Need
 from trainer.settings.declare import flag
 from trainer.settings.layers import Resolved
 from trainer.settings.tools import ReproduceSettings
@@ -41,7 +42,7 @@ def run_reproduce(
 ) -> None:
     from trainer.tools.reproduce.verdict import reproduce
 
-    run, asked = Record.open(name), given.settings
+    run, asked = Record.open(name, Need.RESULTS), given.settings
     flags = [f"{flag(name)}={text}" for name, text in given.texts.items() if name != "out"]
     if (pipeline := run.manifest.pipeline) not in PIPELINES:
         raise InputError(f"{name} is a run of {pipeline!r}, a pipeline that this version lacks.")

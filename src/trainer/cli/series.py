@@ -5,14 +5,15 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TypeVar
 
+from trainer.cli.output import in_words
 from trainer.errors import InputError, Stopped, TrainerError
 from trainer.host import memory
 from trainer.host.faults import explain_fault
 from trainer.host.signals import TIME_LIMIT, StopRequest
 from trainer.runs.folder import RunFolder
+from trainer.runs.stored.reading import records_of
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
 
@@ -47,7 +48,7 @@ def train_each(
             raise Stopped(reason)
         log.info("%s %d of %d: %s.", noun.capitalize(), number, len(runs), name)
         try:
-            before = RunFolder(Path(settings.out)).read_manifest()
+            before = RunFolder(records_of(settings.out)).read_manifest()
             has_trained |= not (before and before.status == "finished")
             bare = [key for key in ("resume", "extend") if getattr(settings, key) is True]
             as_new = resolved.changed("catalogue", **dict.fromkeys(bare, False))
@@ -55,7 +56,7 @@ def train_each(
         except Exception as error:
             if (fault := explain_fault(error)) is None:
                 raise
-            log.error("%s: %s", name, fault)
+            log.error("%s: %s", name, in_words(fault))
             failures[name] = fault.with_traceback(None)
         gc.collect()
         memory.release_freed_memory()

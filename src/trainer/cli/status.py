@@ -17,7 +17,10 @@ from trainer.reporting.scores import best_in_words, change_in_words, format_scor
 from trainer.reporting.skimming import skimmed_history
 from trainer.reporting.status import MAX_DEPTH, is_run, read_status, runs_below
 from trainer.runs.folder import MANIFEST, RunFolder, run_that_owns
+from trainer.runs.stored.reading import records_of, run_around, stored_runs_below
 from trainer.settings.image import image_name
+from trainer.settings.urls import is_url
+from trainer.storage.objects.places import as_urls
 from trainer.units import format_duration, format_rate
 
 _PLOT_ROWS, _MAX_PLOT_COLUMNS = 10, 64
@@ -32,6 +35,8 @@ _MEANINGS = {
 
 
 def run_status(name: str | None, as_json: bool) -> None:
+    if name and is_url(name):
+        name = str(records_of(run_around(name) or name))
     path = Path(name or ("/output" if image_name() else "." if is_run(Path()) else "runs"))
     path = run_that_owns(path) or path
     path = path.parent if path.name == MANIFEST and path.is_file() else path
@@ -39,14 +44,21 @@ def run_status(name: str | None, as_json: bool) -> None:
         facts = read_status(RunFolder(path))[0]
         write_result(json.dumps(facts) if as_json else _describe(facts))
         return
-    if not (runs := list(runs_below(path))):
+    if not (runs := find_runs(as_urls(str(path)))):
         raise InputError(
             f"{path} holds no run, in up to {MAX_DEPTH} levels of folders."
-            if path.is_dir()
+            if path.is_dir() or as_urls(str(path)) != str(path)
             else f"{path} is not a folder.",
             "Give a run's --out, or a folder of runs. A new run shows once its data is prepared.",
         )
     list_runs(runs, as_json=as_json)
+
+
+def find_runs(place: str) -> list[Path]:
+    """The runs below a folder, or copies of the records of those below a URL."""
+    if is_url(place):
+        return [records_of(url) for url in stored_runs_below(place, MAX_DEPTH)]
+    return list(runs_below(Path(place)))
 
 
 def list_runs(paths: Sequence[Path], *, as_json: bool) -> None:

@@ -1,19 +1,20 @@
 """`trainer sweep`: a run for each combination of some settings, and a table of their scores."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from trainer.cli.output import Output
 from trainer.cli.series import train_each
-from trainer.cli.status import list_runs
+from trainer.cli.status import find_runs, list_runs
 from trainer.cli.train import TrainCommand
 from trainer.errors import InputError
 from trainer.host.signals import StopRequest
 from trainer.pipelines.pipeline import Pipeline
-from trainer.reporting.status import is_run, runs_below
+from trainer.reporting.status import is_run
+from trainer.runs.stored.reading import records_of
 from trainer.settings.layers import Resolved, resolve
 from trainer.settings.sweep import SweepSettings
+from trainer.settings.urls import joined
 
 Flags = Mapping[str, str]
 
@@ -34,13 +35,13 @@ def run_sweep(
     if "json" in flags:
         raise InputError("A sweep has no --json.", "`trainer status OUT --json` lists its runs.")
     settings = set_up({**flags, **next(iter(varied.values()))}).settings
-    if is_run(out := Path(settings.out)):
+    if is_run(records_of(out := settings.out)):
         raise InputError(f"{out} is a run, and a sweep needs a folder.", "Choose another --out.")
-    own = {name: {**flags, **values, "out": str(out / name)} for name, values in varied.items()}
+    own = {name: {**flags, **values, "out": joined(out, name)} for name, values in varied.items()}
     runs = {name: resolve(pipeline.name, pipeline.settings, given) for name, given in own.items()}
     command = TrainCommand(pipeline, stop, output)
     failure = train_each(runs, "run", lambda name, run: command.run(run, own[name]), stop)
-    if not settings.only_reports and (found := list(runs_below(out))):
+    if not settings.only_reports and (found := find_runs(out)):
         list_runs(found, as_json=settings.log_format == "json")
     if failure:
         raise failure

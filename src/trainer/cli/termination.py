@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.cli.output import Output
+from trainer.cli.output import Output, in_words
 from trainer.errors import EXIT_BAD_INPUT, EXIT_STOPPED, Stopped, TrainerError
 from trainer.host.signals import StopRequest
 from trainer.runs.folder import MANIFEST
@@ -24,13 +24,14 @@ def conclude(error: TrainerError | Stopped | None, stop: StopRequest, output: Ou
     """Report how the command ended, and return its exit status."""
     output.display.close()
     status, message = 0, ""
-    if isinstance(error, Stopped) and (eviction := over_limit()):
-        error, stop.exit_status = eviction, eviction.exit_status
+    if isinstance(error, Stopped):
+        stop.failure = stop.failure or over_limit()
+        error = stop.failure or error
     if isinstance(error, Stopped):
         status, message = EXIT_STOPPED, f"Stopped by {error}. {stop.how_to_continue}"
         log.info("%s", message)
     elif error:
-        status, message = error.exit_status, str(error)
+        status, message = error.exit_status, in_words(error)
         log.error("%s", message)
     _write_termination_log(status, message, output.out)
     return status

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from trainer.cli.adapter_family import FamilyCommand
@@ -17,10 +16,9 @@ from trainer.host.libraries import lower_priority
 from trainer.host.signals import StopRequest
 from trainer.launch.dry_run import dry_run
 from trainer.launch.extension import with_settings_of_run
-from trainer.launch.found import FoundRun
-from trainer.launch.start import launch, pin_cpu, run_as_rank
+from trainer.launch.places import out_folder
+from trainer.launch.start import launch, look_at_run, pin_cpu, run_as_rank
 from trainer.pipelines.pipeline import Pipeline
-from trainer.runs.folder import RunFolder
 from trainer.settings.adapter import FamilySettings
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
@@ -45,7 +43,7 @@ class TrainCommand:
         pipeline, settings, display = self._pipeline, resolved.settings, self._output.display
         if settings.priority == "idle" and not settings.dry_run:
             lower_priority()
-        self._output.out = Path(settings.out)
+        self._output.out = out_folder(settings)
         as_json = settings.json or settings.log_format == "json"
         if settings.eval_only:
             write_facts(evaluate_only(pipeline, resolved, display), as_json)
@@ -58,7 +56,7 @@ class TrainCommand:
 
     def _run_under_users_torchrun(self, given: Resolved[TrainSettings]) -> None:
         # Before joining the process group, which loads torch.
-        resolved, _ = pin_cpu(given, FoundRun.read(RunFolder(Path(given.settings.out)), lock=False))
+        resolved, _ = pin_cpu(given, look_at_run(given.settings))
 
         def ended(ending: Ending) -> None:
             if os.environ.get("LOCAL_RANK", "0") == "0":

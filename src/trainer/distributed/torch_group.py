@@ -80,6 +80,19 @@ def broadcast_tensor(tensor: Tensor) -> Tensor:
 
 
 @cache
+def side_group() -> dist.ProcessGroup:
+    """A torch group for a second thread, whose messages must not mix with those of training."""
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+
+
+def gather_aside(value: T) -> list[T]:
+    """Return every rank's value, in rank order, through the `side_group`."""
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, side_group())
+    return values
+
+
+@cache
 def compute_group(device: str) -> dist.ProcessGroup:
     """The torch group for gradients and weights, separate from the one for control messages."""
     is_gpu = device == "cuda"

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.state import ShardedState, State, StreamedState
+from trainer.checkpoint.sharded import ShardedState
+from trainer.checkpoint.state import State, StreamedState
 from trainer.data.batch import Batch, MicroBatching
 from trainer.data.mixing import mean_losses
 from trainer.data.order import derive_seed
@@ -97,7 +98,7 @@ class Learner:
 
         self._optimizer = Optimizer(self._strategy, task.settings, self._dtype)
         kind = ShardedState if self.is_sharded else StreamedState if self._is_on_gpu else State
-        self.state = kind(task.weights.layout, self._strategy, self._optimizer)
+        self.state = kind(task.weights.layout, self._strategy, self._optimizer, task.settings)
 
     def step(self, before: Progress, working: Working) -> Progress:
         """Take the next optimizer step, and return the progress after it.

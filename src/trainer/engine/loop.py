@@ -59,7 +59,7 @@ class Loop:
         self._answers = answers
         self._stop = stop
         self._display = display
-        self._pace = Pace()
+        self._pace = Pace(task.settings.save_every)
         self._worst_sane_loss = task.objective.worst_sane_loss(task.vocab_size)
 
     def run(self, progress: Progress) -> None:
@@ -204,15 +204,17 @@ class Loop:
     def _save_if_due(self, progress: Progress, position: Position, *, keep: bool) -> None:
         """Save a checkpoint if one is due or SIGUSR1 asked. `keep` exempts it from pruning."""
         settings, step = self._settings, progress.step
-        is_asked = self._stop.take_save_request()
-        is_needed = keep or is_asked or position.ends_segment or self._is_over(progress)
-        is_due = _is_multiple(step, settings.save_interval)
+        saver, is_asked = self._recorder.saver, self._stop.take_save_request()
+        saver.settle(wait=False)
+        is_awaited = is_asked or self._is_over(progress)
+        is_due = _is_multiple(step, settings.steps_between_saves) or self._pace.is_save_due
+        is_due &= not saver.waits_for_store
         is_due |= position.ends_epoch and settings.save_each_epoch
         # While steps are going wrong, a save could push out the last good checkpoint.
-        if is_needed or (is_due and not progress.bad_steps):
-            started = time.perf_counter()
-            self._recorder.save(progress, self._state.save_checkpoint, keep=keep)
-            self._pace.save_seconds = time.perf_counter() - started
+        if is_awaited or keep or position.ends_segment or (is_due and not progress.bad_steps):
+            with self._pace.saving():
+                save_state = self._state.save_checkpoint
+                self._recorder.save(progress, save_state, keep=keep, may_defer=not is_awaited)
         if is_asked:
             self._recorder.note("save", step, "SIGUSR1")
             log.info("Saved step %s, as SIGUSR1 asked.", f"{step:,}")

@@ -1,7 +1,10 @@
 """How fast a run goes, and when it will end."""
 
 import math
+import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from trainer.engine.task import Task
 
@@ -24,7 +27,10 @@ def count_evaluations_and_saves(
 
     evaluating = [settings.eval_interval, epoch]
     # A segment ends with a save too.
-    saving = [settings.save_interval, epoch if settings.save_each_epoch else task.steps_per_segment]
+    saving = [
+        settings.steps_between_saves,
+        epoch if settings.save_each_epoch else task.steps_per_segment,
+    ]
     if settings.always_save_checkpoint:
         saving += evaluating
     return times(*evaluating), times(*saving)
@@ -33,7 +39,9 @@ def count_evaluations_and_saves(
 class Pace:
     """A run's speed. It counts only steps since the launch, so a resume cannot inflate it."""
 
-    def __init__(self) -> None:
+    def __init__(self, save_every: float | None = None) -> None:
+        self._save_every = save_every or math.inf
+        self._last_save = time.monotonic()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
         self._steps = 0
         self._unlogged_tokens = 0
@@ -50,13 +58,27 @@ class Pace:
         self._unlogged_seconds += seconds
 
     @property
+    def is_save_due(self) -> bool:
+        """Whether --save-every has passed since the last save, or since training began."""
+        return time.monotonic() - self._last_save >= self._save_every
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._last_save = time.monotonic()
+        self.save_seconds = self._last_save - started
+
+    @property
     def rate(self) -> float:
         """Tokens a second, over the recent steps."""
-        return sum(tokens for tokens, _ in self._recent) / sum(time for _, time in self._recent)
+        return sum(tokens for tokens, _ in self._recent) / sum(
+            seconds for _, seconds in self._recent
+        )
 
     @property
     def step_seconds(self) -> float:
-        return sum(time for _, time in self._recent) / len(self._recent)
+        return sum(seconds for _, seconds in self._recent) / len(self._recent)
 
     def rate_since_last_asked(self) -> float | None:
         """Tokens a second since the last call, to four digits. None if there was no step."""
@@ -69,4 +91,4 @@ class Pace:
         # Until an evaluation has been timed: a forward pass is a third of the work of training.
         evaluation_seconds = self.evaluation_seconds or evaluation_tokens / self.rate / 3
         pauses = evaluations * evaluation_seconds + saves * self.save_seconds
-        return steps * self.step_seconds + pauses
+        return (steps * self.step_seconds + pauses) * (1 + self.save_seconds / self._save_every)

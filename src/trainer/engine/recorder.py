@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.engine.early_stopping import Standing, best_standing
+from trainer.engine.saver import Saver, SaveState
 from trainer.host.environment import software_of
 from trainer.host.memory import peak_memory
 from trainer.reporting.card import model_card
@@ -57,6 +58,7 @@ class Recorder:
         self.manifest = fresh
         self.reporter = Reporter(folder, fresh, declared)
         self.trackers = Trackers(folder)
+        self.saver = Saver(folder.checkpoints)
         earlier = start.manifest
         has_finished = (
             earlier
@@ -77,7 +79,7 @@ class Recorder:
         if self._start.manifest:
             self.reporter.recall(self._starting_progress(steps).last_logged_step)
 
-    def begin(self, arithmetic: dict[str, Any], steps: int, save_state: Write) -> Progress:
+    def begin(self, arithmetic: dict[str, Any], steps: int, save_state: SaveState) -> Progress:
         """Rewind the folder to the starting step, and return the progress at that step.
 
         Whatever came after it will be done again.
@@ -94,9 +96,8 @@ class Recorder:
                 kept.set_aside(folder.path, [folder.best], "it is of a later step")
             folder.segments.set_aside_after(start.step)
             # Saved here at once, so that --resume PATH is applied once and is not needed again.
-            self._write_checkpoint(
-                progress, save_state, keep=folder.checkpoints.is_kept(start.step)
-            )
+            keep = folder.checkpoints.is_kept(start.step)
+            self.saver.save(progress, self.manifest, save_state, keep=keep)
         self._write_manifest()
         folder.checkpoints.make_newest(progress.step)
         last_logged = progress.last_logged_step
@@ -176,18 +177,34 @@ class Recorder:
     def note(self, event: str, step: int, reason: str) -> None:
         self._folder.record_event(event, step, reason)
 
-    def save(self, progress: Progress, save_state: Write, *, keep: bool = False) -> None:
-        """Save a checkpoint and prune older ones, unless nothing has changed since the last."""
+    def save(
+        self,
+        progress: Progress,
+        save_state: SaveState,
+        *,
+        keep: bool = False,
+        may_defer: bool = False,
+    ) -> None:
+        """Save a checkpoint and prune older ones, unless nothing has changed since the last.
+
+        If it `may_defer`, that may end in the background. The next save waits for it.
+        """
+        self.saver.settle(wait=True)
         if progress == self._saved or progress.step == 0:
             return
         self._folder.metrics.sync()  # a checkpoint vouches for the lines up to its step
-        self.manifest.step = progress.step
-        self._write_checkpoint(progress, save_state, keep=keep)
-        self.manifest.checkpoint_step = progress.step
-        self._write_manifest()
-        if not progress.bad_steps:  # or the last good checkpoint could be pruned
-            self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
-        self._saved = dataclasses.replace(progress)
+        self.manifest.step, saved = progress.step, dataclasses.replace(progress)
+
+        def note_and_prune() -> None:
+            self.manifest.checkpoint_step = saved.step
+            self._write_manifest()
+            if not saved.bad_steps:  # or the last good checkpoint could be pruned
+                self._folder.checkpoints.prune(self.manifest.settings["keep_checkpoints"])
+            self._saved = saved
+
+        self.saver.save(
+            progress, self.manifest, save_state, note_and_prune, keep=keep, may_defer=may_defer
+        )
         self.reporter.renew()
 
     def finish(self, progress: Progress, save_model: Write) -> None:
@@ -252,6 +269,8 @@ class Recorder:
                 self._end(reason, is_failure=is_failure)
 
     def failed(self, reason: str) -> None:
+        with suppress(Exception):
+            self.saver.settle(wait=True)
         self.manifest.status, self.manifest.result = "failed", None
         # The cause may be a full disk, and must not be hidden by a second failure here.
         with suppress(OSError):
@@ -323,10 +342,6 @@ class Recorder:
         if self._start.manifest.inputs["data"] != self.manifest.inputs["data"]:
             return "the data has grown"
         return DIED if status == "running" else f"the run had {status}"
-
-    def _write_checkpoint(self, progress: Progress, save_state: Write, *, keep: bool) -> None:
-        snapshot = dataclasses.replace(self.manifest, checkpoint_step=progress.step)
-        self._folder.checkpoints.save(progress, snapshot, save_state, keep=keep)
 
     def _write_manifest(self) -> None:
         with self._writing:

@@ -19,6 +19,7 @@ from trainer.models.source import ModelSource
 from trainer.runs.checkpoints import ADAPTER_WEIGHTS
 from trainer.runs.folder import ADAPTER_CONFIG
 from trainer.storage.files import write_json
+from trainer.storage.objects.places import as_urls
 
 
 class AdapterFolder(ModelFolder):
@@ -111,6 +112,6 @@ def _naming_base(base: ModelSource) -> dict[str, Any]:
     return {
         "task_type": None if has_towers else "CAUSAL_LM",
         "auto_mapping": by_class | base_identity(base),
-        "base_model_name_or_path": base.hub_name or str(base.path.absolute()),
+        "base_model_name_or_path": base.hub_name or as_urls(str(base.path.absolute())),
         "revision": base.revision,
     }

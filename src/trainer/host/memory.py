@@ -53,6 +53,13 @@ def available_memory() -> int:
     return min(free, limits.memory_limit() or free)
 
 
+def spare_memory(limit: int | None, processes: int) -> float:
+    """The bytes that this process could still take, if all on the machine took as many."""
+    left = limits.memory_left()
+    free = min(psutil.virtual_memory().available, math.inf if left is None else left)
+    return min(free / processes, (limit or math.inf) - resident_memory())
+
+
 def cacheable_bytes() -> int:
     """How many bytes of this process's files the page cache could hold."""
     return available_memory() - resident_memory()

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from trainer.errors import EXIT_STOPPED, Stopped
+from trainer.errors import EXIT_STOPPED, Stopped, TrainerError
 
 TIME_LIMIT, SEGMENT_LIMIT, REPLAY = "--max-time", "--max-segments", "the replay"
 
@@ -30,7 +30,7 @@ class StopRequest:
         self.run_began = self.launched  # later for a command's second run
         self.deadline: float | None = None
         self.how_to_continue = "Give the same command again to continue."
-        self.exit_status = EXIT_STOPPED  # of a stop at once; a handler may change it
+        self.failure: TrainerError | None = None  # with which a handler of `at_once` ends a stop
         self.segments_left: int | None = None
         # A replay stops at a given step, and as soon as it is seen to differ from the original.
         self.step, self.last_step = 0, math.inf
@@ -79,6 +79,11 @@ class StopRequest:
     def received(self) -> str | None:
         """The signal that has asked for a stop, even if the work of that moment went on to end."""
         return self._reason or self._late_signal
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether Ctrl+C has come within the present `when_checked`."""
+        return self._reason == "SIGINT" and self._exit_handlers[-1] is None
 
     def check_signal(self) -> None:
         """Raise Stopped if a signal has come. Call this before more work begins."""
@@ -135,4 +140,4 @@ class StopRequest:
                 for on_exit in filter(None, reversed(self._exit_handlers)):
                     on_exit(self._reason)
             finally:
-                os._exit(self.exit_status)
+                os._exit(self.failure.exit_status if self.failure else EXIT_STOPPED)

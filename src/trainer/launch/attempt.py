@@ -18,6 +18,7 @@ from trainer.launch.found import FoundRun
 from trainer.launch.inputs import Expected, OpenRun, open_run
 from trainer.launch.setting_warnings import warn_of_unscored_metrics
 from trainer.launch.side_inputs import make_task
+from trainer.launch.stored_run import mirroring
 from trainer.launch.timing import fit_to_budget, time_real_steps
 from trainer.pipelines.pipeline import Pipeline
 from trainer.progress import Display
@@ -25,9 +26,11 @@ from trainer.reporting.summaries import warn_of_a_bad_outcome
 from trainer.runs.comparison import changed_side_inputs
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import Manifest
+from trainer.runs.stored.reading import fetch_weights
 from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
+from trainer.settings.urls import is_url
 from trainer.storage import volumes
 
 if TYPE_CHECKING:
@@ -52,6 +55,16 @@ class Attempt:
         self, given: Resolved[TrainSettings], found: FoundRun, ceiling: int | None
     ) -> None:
         """Read the inputs, decide, train and export. Until it trains, --out is left as it is."""
+        if not is_url(given.settings.out):
+            self._run(given, found, ceiling)
+            return
+        with mirroring(given.settings, self.stop):
+            try:
+                self._run(given, FoundRun.read(self.folder, lock=True), ceiling)
+            finally:
+                self.folder.lock.release()
+
+    def _run(self, given: Resolved[TrainSettings], found: FoundRun, ceiling: int | None) -> None:
         group, folder, stop = self.group, self.folder, self.stop
         stop.last_step = (self.expected and self.expected.last_step) or math.inf
         with open_run(self.pipeline, given, found, group, self.display, self.expected) as opened:
@@ -88,6 +101,7 @@ class Attempt:
             return
         from trainer.host import devices
 
+        decision = _with_own_parent(decision)
         _require_same_command(own.settings, decision)
         devices.take_device(decision.context.device, self.group.local_rank)
         # A node may keep its copy of the inputs elsewhere.
@@ -128,6 +142,15 @@ class Attempt:
         )
         with asking_for_a_smaller_plan(choice):
             session.train(decision.start, found)
+
+
+def _with_own_parent(decision: Decision) -> Decision:
+    """The decision with this node's copy of a checkpoint that node 0 has from a store."""
+    parent, url = decision.context.parent, decision.parent_url
+    if not (parent and url):
+        return decision
+    own = dataclasses.replace(parent, path=fetch_weights(url), hashed={})
+    return dataclasses.replace(decision, context=dataclasses.replace(decision.context, parent=own))
 
 
 def _require_same_command(own: TrainSettings, decision: Decision) -> None:

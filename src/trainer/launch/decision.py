@@ -21,7 +21,9 @@ from trainer.runs.start import Start
 from trainer.settings.image import image_name
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
+from trainer.settings.urls import is_url
 from trainer.storage import volumes
+from trainer.storage.objects.places import as_urls
 from trainer.units import counted
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ class Decision:
     start: Start
     seconds_to_time: float | None = None  # for a budget: time steps, and await another decision
 
+    parent_url: str | None = None  # of the context's parent, if that came from a store
+
     @classmethod
     def of(cls, run: OpenRun, choice: "Choice") -> "Decision":
         resolved, task, parent = run.resolved, run.task, run.context.parent
@@ -57,6 +61,7 @@ class Decision:
             task.weights.fast_paths,
             choice,
             run.start,
+            parent_url=url if parent and is_url(url := as_urls(str(parent.path))) else None,
         )
 
 
@@ -126,7 +131,7 @@ def _check_start(start: Start, task: Task, folder: RunFolder) -> None:
         _check_patience(task, task.patience)
     if task.tokenizer and not task.tokenizer.can_encode(task.settings.sample_prompt):
         log.warning("There will be no sample: the tokenizer lacks a part of --sample-prompt.")
-    if image_name() and not volumes.is_mounted(folder.path):
+    if image_name() and not is_url(task.settings.out) and not volumes.is_mounted(folder.path):
         log.warning(
             '%s is not a volume and goes with the container. To keep it: -v "$PWD/out:/output"',
             folder.path,

@@ -11,11 +11,13 @@ from typing import Any
 
 from trainer.engine.task import Task
 from trainer.errors import InputError
+from trainer.launch.places import origin_path, out_folder, start_folder
 from trainer.launch.recorded import located
-from trainer.launch.resume import origin_path
 from trainer.runs.folder import RunFolder, find_checkpoint
 from trainer.runs.manifest import Manifest
 from trainer.runs.start import Start
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_run, fetch_saved
 from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
 from trainer.settings.preferences import PreferenceSettings
@@ -23,6 +25,7 @@ from trainer.settings.records import EpochSettings
 from trainer.settings.rewards import matching_rewards, refuse_unnamed_rewards
 from trainer.settings.scoring import names_code
 from trainer.settings.training import TrainSettings
+from trainer.settings.urls import is_url
 
 _NEVER_FROM_THE_RUN = (
     # What this command does, and where.
@@ -30,7 +33,7 @@ _NEVER_FROM_THE_RUN = (
     *("dry_run", "eval_only", "json", "log_format", "adapter", "list", "all", "pagefile_info"),
     "expect_sha256",
     # The limits and the machines of one launch.
-    *("max_time", "max_segments", "memory_limit", "hardware"),
+    *("max_time", "max_segments", "memory_limit", "hardware", "grace_period"),
     *("node_rank", "master_addr", "master_port"),
     # Code runs only if it is named now.
     *("model_factory", "trust_remote_code"),
@@ -47,27 +50,29 @@ def with_settings_of_run(given: Resolved[TrainSettings]) -> Resolved[TrainSettin
     resolved = given.changed(given.sources["extend"], extend=True, resume=path)
     if not given.is_given("out"):
         resolved = resolved.changed("run", out=path)
-    run = _recorded_run(Path(path), resolved.settings)
+    run = _recorded_run(path, resolved.settings)
     if run.pipeline != given.command:
         raise InputError(f"--extend {path} is a run of {run.pipeline}, not of {given.command}.")
-    if not (given.is_given("out") or _manifest_in(Path(path))):
+    if not (given.is_given("out") or _manifest_in(path)):
         raise InputError(f"--extend {path} is a part of a run.", "Give an --out for the new run.")
     return _inheriting(resolved, run).derived_again()
 
 
-def _manifest_in(path: Path) -> Manifest | None:
+def _manifest_in(place: str) -> Manifest | None:
+    path = fetch_run(place, Need.MANIFEST) if is_url(place) else Path(place)
     return RunFolder(path).read_manifest(lambda _: None)  # the launch reports any damage
 
 
-def _recorded_run(path: Path, settings: TrainSettings) -> Manifest:
+def _recorded_run(path: str, settings: TrainSettings) -> Manifest:
     """The run at that path, or the one in --out if that has begun from it already.
 
     The path may have moved on since then, or be gone.
     """
-    own = None if settings.overwrite else _manifest_in(settings.out_folder)
-    if own and own.origins and own.origins[-1]["path"] == origin_path(path, settings.out_folder):
+    own = None if settings.overwrite else _manifest_in(settings.out)
+    recorded = origin_path(start_folder(path, settings), out_folder(settings))
+    if own and own.origins and own.origins[-1]["path"] == recorded:
         return own
-    return _manifest_in(path) or find_checkpoint(path).manifest
+    return _manifest_in(path) or find_checkpoint(fetch_saved(path, Need.CHECKPOINT)).manifest
 
 
 def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[TrainSettings]:
@@ -90,6 +95,8 @@ def _inheriting(resolved: Resolved[TrainSettings], run: Manifest) -> Resolved[Tr
         names -= {"max_steps"}
     if "max_steps" in chosen:
         names -= {"time_budget"}
+    if "save_interval" in chosen:
+        names -= {"save_every"}
     if "warmup_ratio" in chosen:
         names -= {"warmup_steps"}
     if (

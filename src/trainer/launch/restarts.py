@@ -24,6 +24,7 @@ from trainer.launch.found import FoundRun
 from trainer.progress import Display
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
+from trainer.settings.urls import is_url
 from trainer.units import format_duration
 
 T = TypeVar("T")
@@ -46,7 +47,10 @@ def with_restarts(
     large, the most memory that the next may need.
     """
     settings, failures, ceiling = resolved.settings, 0, None
-    delay, folder, first_run_id = settings.restart_delay, found.folder, found.run_id
+    delay, folder = settings.restart_delay, found.folder
+    run_ids_before = {found.run_id}
+    if is_url(settings.out):  # until it is downloaded, the working folder may hold anything
+        run_ids_before |= {None, FoundRun.read(folder, lock=False).run_id}
 
     def record(event: str, reason: str) -> None:
         # The cause may be a full disk. And a run that has not begun has no folder to write to.
@@ -105,7 +109,7 @@ def with_restarts(
             )
         folder.lock.require()
         # --overwrite applies once: a restart must not delete this launch's own work.
-        if FoundRun.read(folder, lock=False).run_id != first_run_id:
+        if FoundRun.read(folder, lock=False).run_id not in run_ids_before:
             resolved = resolved.changed("restart", overwrite=False)
         with stop.at_once(lambda signal: record("stop", signal)):
             gc.collect()
@@ -113,4 +117,4 @@ def with_restarts(
             time.sleep(pause)
         folder.lock.require()
         record("restart", reason)
-        found = FoundRun.read(folder, lock=lock)
+        found = FoundRun.read(folder, lock=lock and not is_url(settings.out))

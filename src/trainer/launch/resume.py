@@ -3,18 +3,21 @@
 import logging
 import os
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError, LastingError
 from trainer.launch.found import FoundRun
+from trainer.launch.places import origin_path, start_folder
 from trainer.runs.checkpoints import Checkpoint
 from trainer.runs.comparison import changed_side_inputs
 from trainer.runs.folder import find_checkpoint
 from trainer.runs.manifest import DESCRIPTIONS, SIDE_INPUTS, Manifest
 from trainer.runs.results import model_problem, snapshot_problem
 from trainer.runs.start import Start
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_saved
 from trainer.settings.training import EFFECTIVE_BATCH, TrainSettings
+from trainer.settings.urls import is_url
 
 _NOT_COMPARED = ("revision", "bos", "base_class", *DESCRIPTIONS)  # their hashes are
 _INPUT_NAMES = {
@@ -37,10 +40,12 @@ class ResumeRules:
     def __init__(self, found: FoundRun, pipeline: str, settings: TrainSettings) -> None:
         self._folder = folder = found.folder
         self._pipeline = pipeline
-        self._path = Path(settings.resume).resolve() if isinstance(settings.resume, str) else None
+        place = settings.resume if isinstance(settings.resume, str) else None
+        self._path = start_folder(place, settings) if place else None
         self._is_path_in_out = self._path is not None and self._path.is_relative_to(
             folder.path.resolve()
         )
+        self._url = place if is_url(place) and not self._is_path_in_out else None
         if self._is_path_in_out and settings.overwrite:
             raise InputError(
                 f"--overwrite would delete {settings.resume_flag} {settings.resume}.",
@@ -165,7 +170,8 @@ class ResumeRules:
             return False
         last = self._manifest.origins[-1]
         differing = {key for key, value in self._origin.items() if last[key] != value}
-        if self._is_path_in_out:
+        # Downloading it only to compare would delay each retry.
+        if self._is_path_in_out or (self._url and not differing):
             return not differing
         try:
             source = self._open_source()
@@ -177,7 +183,9 @@ class ResumeRules:
 
     def _open_source(self) -> Checkpoint:
         assert self._path is not None
-        source = find_checkpoint(self._path)
+        source = find_checkpoint(
+            fetch_saved(self._url, Need.CHECKPOINT) if self._url else self._path
+        )
         if source.manifest.pipeline != self._pipeline:
             raise InputError(
                 f"--resume {self._path} is a run of {source.manifest.pipeline}, "
@@ -205,7 +213,7 @@ class ResumeRules:
         if self._source is not None:
             return [f"resume: the run there did not start from {settings.resume} in this way"]
         first = self._manifest.origins[0]["path"] if self._manifest.origins else "."
-        if os.path.isabs(first) and not settings.resume:
+        if (os.path.isabs(first) or is_url(first)) and not settings.resume:
             given = "--extend" if self._manifest.settings.get("extend") else "--resume"
             return [f"resume: the run there started from {first}; add {given} to continue it"]
         return []
@@ -237,15 +245,6 @@ class ResumeRules:
                 "pass --overwrite."
             )
         raise InputError("\n  ".join([f"{out} holds a run of another recipe:", *changes]), remedy)
-
-
-def origin_path(path: Path, out: Path) -> str:
-    """A --resume PATH as the run in `out` records it.
-
-    It is relative when inside, so that the command can be retried after the folder has moved.
-    """
-    path, out = path.resolve(), out.resolve()
-    return os.path.relpath(path, out) if path.is_relative_to(out) else str(path)
 
 
 def _changes(run: Manifest | None, settings: TrainSettings, inputs: Mapping[str, Any]) -> list[str]:

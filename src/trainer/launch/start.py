@@ -1,5 +1,6 @@
 """From a pipeline's settings to its run, in this process or in several."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
 
@@ -11,15 +12,20 @@ from trainer.host.signals import StopRequest
 from trainer.launch.attempt import Attempt
 from trainer.launch.found import FoundRun
 from trainer.launch.inputs import Expected
+from trainer.launch.places import out_folder
 from trainer.launch.restarts import with_restarts
+from trainer.launch.stored_run import need_of
 from trainer.launch.torchrun import count_processes, run_under_torchrun
 from trainer.pipelines.pipeline import Pipeline
 from trainer.progress import Display
 from trainer.runs.folder import RunFolder
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_run
 from trainer.settings.layers import Resolved
 from trainer.settings.sources import paths_of
 from trainer.settings.stream import SegmentSettings
 from trainer.settings.training import TrainSettings
+from trainer.settings.urls import is_url, key_below
 from trainer.storage import volumes
 
 
@@ -66,7 +72,7 @@ def run_as_rank(
     if len(set(group.all_gather(group.local_size)[0])) > 1:
         raise InputError("The nodes differ in their number of processes.", "Give each the same.")
     if not group.is_rank_zero:
-        folder = RunFolder(Path(resolved.settings.out))
+        folder = RunFolder(out_folder(resolved.settings))
         Attempt(pipeline, folder, group, stop, display, expected).run_on_other_rank(resolved)
         return
     found = find_run(resolved.settings, lock=True)
@@ -78,13 +84,31 @@ def run_as_rank(
 
 def find_run(settings: TrainSettings, *, lock: bool) -> FoundRun:
     """Check --out, and read the run in it. A node that never writes there only reads."""
+    for path in paths_of(settings.data):
+        if key_below(path, settings.out) == "":
+            raise _same_folder()
+    if is_url(settings.out):
+        return look_at_run(settings)
     folder = RunFolder(Path(settings.out))
     if lock or settings.node_rank == 0:
         volumes.require_writable(folder.path)
         folder.refuse_escaping_links(trains=False)
-        if any(Path(path).resolve() == settings.out_folder for path in paths_of(settings.data)):
-            raise InputError("--data and --out are the same folder.", "Choose another --out.")
+        if any(Path(path).resolve() == folder.path.resolve() for path in paths_of(settings.data)):
+            raise _same_folder()
     return FoundRun.read(folder, lock=lock)
+
+
+def look_at_run(settings: TrainSettings) -> FoundRun:
+    """Read the run in --out with no lock. One in a store is read again under its lease."""
+    if not is_url(settings.out):
+        return FoundRun.read(RunFolder(Path(settings.out)), lock=False)
+    copy = fetch_run(settings.out, need_of(settings) if settings.dry_run else Need.MANIFEST)
+    found = FoundRun.read(RunFolder(copy), lock=False)
+    return dataclasses.replace(found, folder=RunFolder(out_folder(settings)))
+
+
+def _same_folder() -> InputError:
+    return InputError("--data and --out are the same folder.", "Choose another --out.")
 
 
 def choose_processes(

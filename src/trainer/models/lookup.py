@@ -9,6 +9,9 @@ from trainer.models.source import ADAPTER_FILES, ModelSource
 from trainer.runs.checkpoints import MARKER, WEIGHTS
 from trainer.runs.folder import MANIFEST, RunFolder, find_checkpoint, holds_model
 from trainer.runs.manifest import Manifest
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_saved
+from trainer.settings.urls import is_url
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +19,7 @@ log = logging.getLogger(__name__)
 def find_model(
     name: str, revision: str | None = None, *, trust_remote_code: bool = False
 ) -> ModelSource:
-    path = Path(name)
+    path = fetch_saved(name, Need.RESULT)
     if path.is_dir():
         return ModelSource(*_local_model(path), None, trust_remote_code).hash_small_files()
     # "runs/typo" looks like a name on the hub, but is far more likely a mistyped path.
@@ -52,7 +55,7 @@ def _named_base(adapter: ModelSource, revision: str | None) -> ModelSource:
     name = config.get("base_model_name_or_path")
     if not (name and isinstance(name, str)):
         raise InputError(f"{adapter.name} is an adapter that does not name its base model.", remedy)
-    if not (hub.is_hub_name(name) or Path(name).is_dir()):
+    if not (hub.is_hub_name(name) or is_url(name) or Path(name).is_dir()):
         raise InputError(
             f"{adapter.name} is an adapter for the model {name}, which is not here.", remedy
         )

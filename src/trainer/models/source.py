@@ -12,20 +12,25 @@ from trainer.errors import InputError
 from trainer.models import hub
 from trainer.models.side_files import settings_sha256, side_files
 from trainer.progress import Display
-from trainer.runs.checkpoints import ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS, WEIGHTS
+from trainer.runs.checkpoints import (
+    ADAPTER_WEIGHTS,
+    PICKLED_ADAPTER_WEIGHTS,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+)
 from trainer.runs.folder import ADAPTER_CONFIG, CUSTOM_CONFIG
 from trainer.runs.manifest import Manifest
 from trainer.runs.results import RecordedWeights, joined_sha256
 from trainer.storage.files import sha256_json
 from trainer.storage.hashes import FileCache
 from trainer.storage.json_files import DamageError, read_json
+from trainer.storage.objects.places import as_urls
 from trainer.storage.unchanged import HashedFile
 from trainer.storage.volumes import lasting_cache
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
-_INDEX = f"{WEIGHTS}.index.json"
 ADAPTER_FILES = (ADAPTER_WEIGHTS, PICKLED_ADAPTER_WEIGHTS)
 GENERATION_CONFIG = "generation_config.json"
 _USUAL_CONTEXT = 2048
@@ -53,7 +58,7 @@ class ModelSource:
 
     @property
     def name(self) -> str:
-        return self.hub_name or str(self.path)
+        return self.hub_name or as_urls(str(self.path))
 
     @property
     def revision(self) -> str | None:
@@ -101,7 +106,7 @@ class ModelSource:
     @property
     def is_adapter(self) -> bool:
         """Whether it is an adapter, beside which some programs leave the base's config.json."""
-        is_whole = self.has("config.json") and self.has(WEIGHTS, _INDEX)
+        is_whole = self.has("config.json") and self.has(WEIGHTS, WEIGHTS_INDEX)
         return self.has(ADAPTER_CONFIG) and not is_whole
 
     def has(self, *names: str) -> bool:
@@ -164,10 +169,10 @@ class ModelSource:
         names = [WEIGHTS]
         if self.is_adapter:
             names = [self._adapter_file()]
-        elif self.has(_INDEX) and not self.has(WEIGHTS):
+        elif self.has(WEIGHTS_INDEX) and not self.has(WEIGHTS):
             with hub.loading(f"the model {self.name}"):
                 names = sorted(
-                    set(json.loads((self.path / _INDEX).read_bytes())["weight_map"].values())
+                    set(json.loads((self.path / WEIGHTS_INDEX).read_bytes())["weight_map"].values())
                 )
         if self.hub_name and not all((self.path / name).is_file() for name in names):
             log.info("Downloading the weights of %s.", self.hub_name)
@@ -213,7 +218,7 @@ class ModelSource:
 
     def hash_small_files(self) -> "ModelSource":
         """Hash all but the weights now, before anything has read them."""
-        described = [self.path / name for name in ("config.json", _INDEX, ADAPTER_CONFIG)]
+        described = [self.path / name for name in ("config.json", WEIGHTS_INDEX, ADAPTER_CONFIG)]
         self._hashes([*filter(Path.is_file, described)], None, Display())
         _ = self.side_hashes
         return self

@@ -8,6 +8,8 @@ from trainer.engine.pace import count_evaluations_and_saves
 from trainer.engine.task import Task
 from trainer.errors import TrainerError
 from trainer.runs.folder import RunFolder
+from trainer.settings.urls import is_url
+from trainer.storage.objects import places
 from trainer.storage.volumes import free_bytes
 from trainer.units import format_bytes
 
@@ -24,16 +26,21 @@ def require_room(task: Task, folder: RunFolder, first_step: int) -> None:
     if (free := free_bytes(folder.path)) is None:
         return
     settings = task.settings
+    where = places.root() if is_url(settings.out) else folder.path
     replaced = _size((folder.checkpoints.folder, folder.best, folder.model))
     needed = _peak_bytes(task, first_step, settings.keep_checkpoints or 1) - replaced
     if needed > free:
         fits_with_one = _peak_bytes(task, first_step, 1) - replaced <= free
         raise TrainerError(
             f"The disk is full, or would be: this run needs {format_bytes(needed)} more in "
-            f"{folder.path}, and {format_bytes(free)} is free.",
+            f"{where}, and {format_bytes(free)} is free.",
             "Free some space"
             + (", pass --keep-checkpoints 1," if fits_with_one else "")
-            + " or choose another --out.",
+            + (
+                " or give the cache a larger volume."
+                if is_url(settings.out)
+                else " or choose another --out."
+            ),
         )
     # What piles up without bound can be moved away while the run trains.
     in_all = bytes_at_most(task, first_step) - replaced - _size([folder.segments.folder])
@@ -41,7 +48,7 @@ def require_room(task: Task, folder: RunFolder, first_step: int) -> None:
         log.warning(
             "By its end this run needs %s more in %s, and %s is free. Limit --keep-checkpoints%s.",
             format_bytes(in_all),
-            folder.path,
+            where,
             format_bytes(free),
             " and --keep-segments" if _segments(task) else "",
         )
@@ -56,7 +63,8 @@ def bytes_at_most(task: Task, first_step: int = 0) -> int:
         keep += count_evaluations_and_saves(first_step + 1, task)[0]
     exported = _BYTES_PER_EXPORTED[settings.quantize] if settings.export != "none" else 0
     besides = segments * _model_bytes(task) + exported * task.footprint.trained_parameters
-    return _peak_bytes(task, first_step, keep) + int(besides)
+    by_time = settings.keep_checkpoints + 1 if settings.save_every else 0
+    return _peak_bytes(task, first_step, keep, by_time) + int(besides)
 
 
 def bytes_moved(task: Task, evaluations: int, saves: int) -> int:
@@ -68,20 +76,24 @@ def bytes_moved(task: Task, evaluations: int, saves: int) -> int:
     return base + models * _model_bytes(task) + saves * _optimizer_bytes(task)
 
 
+def checkpoint_bytes(task: Task) -> int:
+    return _model_bytes(task) + _optimizer_bytes(task)
+
+
 def _segments(task: Task) -> int:
     """How many segments the run completes."""
     last = task.position(task.steps)
     return last.segment - (not last.ends_segment) if last.segment else 0
 
 
-def _peak_bytes(task: Task, first_step: int, keep: int) -> int:
+def _peak_bytes(task: Task, first_step: int, keep: int, saves_by_time: int = 0) -> int:
     """The peak bytes of checkpoints, best/ and model/, if `keep` checkpoints are kept.
 
     An old checkpoint is deleted only once the new one is complete.
     """
     saves = (first_step > 0) + count_evaluations_and_saves(first_step + 1, task)[1]
-    saves = 1 if first_step == task.steps else saves
-    model, checkpoint = _model_bytes(task), _model_bytes(task) + _optimizer_bytes(task)
+    saves = 1 if first_step == task.steps else max(saves, saves_by_time)
+    model, checkpoint = _model_bytes(task), checkpoint_bytes(task)
     best = model if task.inputs["val_data"] else 0
     return best + max(min(saves, keep + 1) * checkpoint, min(saves, keep) * checkpoint + model)
 

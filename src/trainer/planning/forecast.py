@@ -1,6 +1,7 @@
 """What a run will take: the plan that --dry-run shows."""
 
 import logging
+import math
 import os
 import tempfile
 import time
@@ -18,7 +19,11 @@ from trainer.planning.arithmetic import Choice
 from trainer.planning.probe import Probe, Timings
 from trainer.runs.folder import RunFolder
 from trainer.runs.start import Start
+from trainer.runs.stored.reading import is_held
+from trainer.settings.urls import is_url
 from trainer.storage import files, volumes
+from trainer.storage.objects.probes import upload_seconds
+from trainer.units import format_bytes, format_duration
 
 _PROBE_BYTES = 16 << 20
 _BUSY_SHARE = 0.1
@@ -43,6 +48,7 @@ class Forecast:
     free_disk_bytes: int | None
     seconds: float | None  # from launch to exit, for the steps that are left
     cores_were_busy: bool  # during the probe
+    save_seconds: float  # from a stop until the checkpoint is in --out
 
 
 def forecast(
@@ -65,7 +71,7 @@ def forecast(
     try:
         if start.is_finished:
             seconds = 0.0
-        elif folder.lock.is_live():  # a probe would take its cores and its memory
+        elif is_held(folder):  # a probe would take its cores and its memory
             log.warning(
                 "A run is live in %s: this one would exit 1, and is not timed.", folder.path
             )
@@ -90,6 +96,7 @@ def forecast(
         volumes.free_bytes(folder.path),
         seconds and round(seconds, 1),
         is_probed and bool(seconds) and were_busy,
+        round(_save_seconds(task, choice, group, warns=not start.is_finished), 2),
     )
 
 
@@ -97,6 +104,26 @@ def _seconds(task: Task, choice: Choice, group: ProcessGroup, done: int, launche
     probe = Probe(task, choice.arithmetic, group)
     starting = time.monotonic() - launched
     return starting + Duration(task, probe.timings(), group.size, done).up_to(task.steps)
+
+
+def _save_seconds(task: Task, choice: Choice, group: ProcessGroup, *, warns: bool) -> float:
+    """Estimate a save from a small one, and warn if the grace period would not cover it."""
+    settings, size = task.settings, disk.checkpoint_bytes(task)
+    nodes = group.size // group.local_size
+    is_sharded = choice.arithmetic.parallel == "fsdp" and group.size > 1
+    # The processes of one node share its disk and its link.
+    of_node = size / nodes if is_sharded and is_url(settings.out) else size
+    seconds = _SECONDS_A_FOLDER + of_node * _seconds_a_byte()
+    if is_url(settings.out):
+        seconds += upload_seconds(settings.out, int(of_node))
+    if warns and seconds > settings.grace_period:
+        log.warning(
+            "A checkpoint of %s takes about %s to save, and --grace-period is %s. A kill by then "
+            "loses the steps since the last one. Allow more, as by `docker stop --timeout`, or "
+            "save often with --save-every.",
+            *(format_bytes(size), format_duration(seconds), format_duration(settings.grace_period)),
+        )
+    return seconds
 
 
 def _seconds_a_byte() -> float:
@@ -139,4 +166,6 @@ class Duration:
         predicted = 0.0 if timings.includes_sampling else predicted
         computing += task.predicted_tokens(self.steps_done, last_step) * predicted
         sampling = timings.sample_answers * (2 if self.steps_done == 0 else 1)  # first and last
-        return computing / self.processes + steps * timings.update + writing + sampling
+        seconds = computing / self.processes + steps * timings.update + writing + sampling
+        saves_by_time = seconds // (task.settings.save_every or math.inf)
+        return seconds + saves_by_time * disk.checkpoint_bytes(task) * self.seconds_a_byte

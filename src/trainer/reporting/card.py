@@ -14,6 +14,7 @@ from trainer.runs.folder import ADAPTER_CONFIG
 from trainer.runs.manifest import RECORD_LIMIT, Manifest
 from trainer.settings.declare import Declaration, Kind
 from trainer.settings.sources import paths_of
+from trainer.settings.urls import is_url
 
 _HASHED = {
     "model": "Base model",
@@ -115,15 +116,22 @@ def merged_card(card: str, quantize: str | None, weights_sha256: str) -> str:
     return merged + note if changes else merged
 
 
+def _as_path(name: str) -> Path:
+    return Path("/", name.partition("://")[2]) if is_url(name) else Path(name)
+
+
 def _short_names(run: Manifest, declared: Mapping[str, Declaration]) -> Shorten:
     """A function that cuts an absolute path to its distinctive end, since a card gets published."""
     given = (run.settings.get(name) for name in declared if declared[name].kind is Kind.INPUT)
     paths = {
-        Path(path) for value in given if isinstance(value, str | list) for path in paths_of(value)
+        _as_path(path)
+        for value in given
+        if isinstance(value, str | list)
+        for path in paths_of(value)
     }
 
     def short(name: str) -> str:
-        path = Path(name)
+        path = _as_path(name)
         if not path.is_absolute():
             return name
         kept = 2 if path.name in ("model", "best") else 1

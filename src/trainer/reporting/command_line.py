@@ -92,7 +92,7 @@ def _text(name: str, value: Any, declaration: Declaration, short: Shorten) -> st
         return specs[0] if len(specs) == 1 else json.dumps(specs)
     if declaration.parser is sources.SOURCES:
         return sources.as_text(value, short)
-    if declaration.parser in (values.PATH, values.TOKENIZER):
+    if declaration.parser in (values.PATH, values.PATH_OR_URL, values.TOKENIZER):
         return short(value)
     return json.dumps(value) if isinstance(value, Mapping | list) else str(value)
 

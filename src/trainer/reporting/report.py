@@ -25,6 +25,7 @@ from trainer.runs.folder import RunFolder
 from trainer.runs.journal import timestamp
 from trainer.runs.manifest import Manifest
 from trainer.settings.declare import Declaration
+from trainer.storage.objects.places import as_urls
 from trainer.units import format_bytes, format_duration, format_rate
 
 _MAX_EVENTS = 100
@@ -87,7 +88,7 @@ def render(
         samples=history.samples[::-1],
         answers=_answers(run, history) + _contrasts(history),
         summary=start_lines(folder, run),
-        check=f"trainer reproduce {shlex.quote(str(folder.path))}",
+        check=f"trainer reproduce {shlex.quote(as_urls(str(folder.path)))}",
         command=command_line(run, declared),
         events=events[-_MAX_EVENTS:],
         settings=settings,

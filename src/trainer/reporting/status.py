@@ -16,6 +16,7 @@ from trainer.runs.checkpoints import MARKER
 from trainer.runs.folder import MANIFEST, RunFolder
 from trainer.runs.journal import DIED
 from trainer.runs.manifest import Manifest
+from trainer.runs.stored.reading import is_held
 
 MAX_DEPTH = 3
 _RECENT_BYTES = 1 << 19
@@ -41,7 +42,7 @@ def runs_below(path: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
 def read_status(folder: RunFolder) -> tuple[dict[str, Any], Manifest]:
     """The facts that `trainer status` shows of a run, as --json prints them, and its manifest."""
     # The lock is checked before and after, since the run may end or begin in between.
-    was_live, run, is_live = folder.lock.is_live(), folder.read_manifest(), folder.lock.is_live()
+    was_live, run, is_live = is_held(folder), folder.read_manifest(), is_held(folder)
     if run is None:
         raise InputError(f"{folder.path} has no readable {MANIFEST} and no intact checkpoint.")
     is_live = is_live or was_live

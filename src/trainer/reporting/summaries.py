@@ -8,6 +8,7 @@ from trainer.reporting.outcome import outcome_of, warning_of
 from trainer.reporting.scores import change_in_words, format_score
 from trainer.runs.folder import RunFolder
 from trainer.runs.manifest import RECORD_LIMIT, Manifest
+from trainer.storage.objects.places import as_urls
 from trainer.units import counted, format_bytes, format_duration
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def start_lines(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
     settings, machine = manifest.settings, manifest.environment
     preset = f" with preset {settings['preset']}" if settings["preset"] else ""
     return {
-        "run": f"{manifest.pipeline}{preset} in {folder.path}",
+        "run": f"{manifest.pipeline}{preset} in {as_urls(str(folder.path))}",
         **manifest.summary,
         "optimizer": f"{settings['optimizer']} at {settings['learning_rate']:g}, "
         f"{settings['schedule']} schedule, {counted(settings['warmup_steps'], 'warmup step')}"

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from trainer.storage import files
 from trainer.storage.json_files import DamageError, read_json
 from trainer.storage.unchanged import HashedFile
 
-FORMAT = 1
+UNSHARDED_FORMAT, FORMAT = 1, 2
 MARKER = "checkpoint.json"
 STATE = "state.json"
 WEIGHTS, ADAPTER_WEIGHTS = "model.safetensors", "adapter_model.safetensors"
 PICKLED_ADAPTER_WEIGHTS = "adapter_model.bin"  # read, and never written
 OPTIMIZER = "optimizer.safetensors"
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+_SHARD = re.compile(r"-\d+-of-\d+\.[0-9a-f]+(?=\.safetensors$)")
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +77,29 @@ class Checkpoint:
     files: Sequence[HashedFile] = field(default=(), compare=False)
 
 
+@dataclass(frozen=True)
+class Saving:
+    """A save that has begun. `finish` returns the checksums that it knows, by file name."""
+
+    finish: Callable[[], Mapping[str, str]] = dict
+    is_deferred: bool = False  # it no longer needs the model, and may finish on another thread
+    needs_store: bool = False  # other nodes upload a part of it
+
+
+def shard_name(whole: str, number: int, count: int, checksum: str) -> str:
+    """With its hash in the name, no stale process can put other content in a shard's place."""
+    return whole.replace(".", f"-{number:05d}-of-{count:05d}.{checksum[:12]}.")
+
+
+def shards_of(whole: str, names: Iterable[str]) -> list[str]:
+    """Those of the names that are this file, or shards of it."""
+    return sorted(name for name in names if _SHARD.sub("", name) == whole)
+
+
+def is_of_optimizer(name: str) -> bool:
+    return bool(shards_of(OPTIMIZER, [name]))
+
+
 def verify(path: Path) -> Checkpoint:
     """Read a checkpoint's state, after checking each file's checksum. Raises DamageError."""
     marker = read_json(path / MARKER)
@@ -81,7 +107,8 @@ def verify(path: Path) -> Checkpoint:
     checksums = marker.get("files")
     checksums = checksums if isinstance(checksums, dict) else {}
     weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in checksums else WEIGHTS
-    if not {STATE, weights, OPTIMIZER} <= checksums.keys():
+    of_weights, of_optimizer = shards_of(weights, checksums), shards_of(OPTIMIZER, checksums)
+    if not (STATE in checksums and of_weights and of_optimizer):
         raise DamageError(f"{MARKER} does not list the checkpoint's files")
     present = {file.name for file in path.iterdir() if file.is_file()}
     hashed = []
@@ -99,7 +126,7 @@ def verify(path: Path) -> Checkpoint:
         path,
         Progress(**{name: state["progress"][name] for name in known}),
         Manifest.from_json(state["run"], path / STATE),
-        files.sha256_json([checksums[weights], checksums[OPTIMIZER]]),
+        files.sha256_json([checksums[name] for name in (*of_weights, *of_optimizer)]),
         hashed,
     )
 
@@ -130,16 +157,35 @@ class Checkpoints:
                     warn(f"Skipping the damaged checkpoint {path}: {damage}.")
 
     def save(
-        self, progress: Progress, manifest: Manifest, write: Callable[[Path], None], *, keep: bool
-    ) -> None:
-        """Save a checkpoint, whose tensors `write` puts in a folder. `keep` spares it pruning."""
-        with files.writing_folder(self.path(progress.step)) as folder:
-            write(folder)
+        self, progress: Progress, manifest: Manifest, write: Callable[[Path], Saving], *, keep: bool
+    ) -> Saving | None:
+        """Save a checkpoint, whose tensors `write` puts in a folder. `keep` spares it pruning.
+
+        If `write` defers its work, this returns what is left to do.
+        """
+        with ExitStack() as stack:
+            folder = stack.enter_context(files.writing_folder(self.path(progress.step)))
+            saving = write(folder)
             files.write_json(
                 folder / STATE, {"progress": asdict(progress), "run": manifest.as_json()}
             )
-            checksums = {file.name: files.sha256_file(file) for file in sorted(folder.iterdir())}
-            files.write_json(folder / MARKER, {"format": FORMAT, "keep": keep, "files": checksums})
+            unfinished = stack.pop_all()
+
+        def finish() -> dict[str, str]:
+            with unfinished:
+                checksums = dict(saving.finish())
+                others = (file for file in folder.iterdir() if file.name not in checksums)
+                checksums |= {file.name: files.sha256_file(file) for file in others}
+                # An earlier release still opens a checkpoint that has no shards.
+                number = UNSHARDED_FORMAT if OPTIMIZER in checksums else FORMAT
+                listed = dict(sorted(checksums.items()))
+                files.write_json(folder / MARKER, {"format": number, "keep": keep, "files": listed})
+            return checksums
+
+        if saving.is_deferred:
+            return replace(saving, finish=finish)
+        finish()
+        return None
 
     def prune(self, keep_newest: int) -> None:
         if keep_newest:

@@ -14,10 +14,16 @@ FOLDER = "kept"
 _USUAL_FILES = re.compile(
     r"((adapter_)?config|generation_config|tokenizer|tokenizer_config|best|checkpoint|state"
     r"|segment|custom_model)\.json"
-    r"|((adapter_)?model(-\d+-of-\d+)?|optimizer)\.safetensors(\.index\.json)?|chat_template\.jinja"
+    r"|((adapter_)?model|optimizer)(-\d+-of-\d+(\.[0-9a-f]+)?)?\.safetensors(\.index\.json)?"
+    r"|chat_template\.jinja"
 )
 
 log = logging.getLogger(__name__)
+
+
+def is_usual(name: str) -> bool:
+    """Whether runs write a file of this name into their checkpoints and models."""
+    return bool(_USUAL_FILES.fullmatch(name))
 
 
 def set_aside(run: Path, paths: Sequence[Path], why: str) -> None:
@@ -39,7 +45,7 @@ def rescue_foreign_files(run: Path, folder: Path, written: Collection[str] | Non
     foreign = [
         path
         for path in sorted(folder.glob("*"))
-        if path.name not in (written or ()) and not _USUAL_FILES.fullmatch(path.name)
+        if path.name not in (written or ()) and not is_usual(path.name)
     ]
     set_aside(run, foreign, "the folder is being removed, and no run wrote this")
 

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from trainer.errors import InputError
 from trainer.runs.folder import MANIFEST, RunFolder
 from trainer.runs.manifest import Manifest
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_saved
 from trainer.storage.json_files import DamageError, read_json
 from trainer.units import counted
 
@@ -21,12 +22,12 @@ class Record:
     manifest: Manifest
 
     @classmethod
-    def open(cls, name: str) -> "Record":
+    def open(cls, name: str, need: Need = Need.RECORDS) -> "Record":
         """Open a run folder, or a run.json under any name with its metrics.jsonl beside it.
 
         A damaged run.json is an error here: a checkpoint's copy is older, and would verify less.
         """
-        path = Path(name)
+        path = fetch_saved(name, need)
         if not path.exists():
             raise InputError(f"{path} does not exist.", "Give a run folder, or its run.json.")
         folder = RunFolder(path if path.is_dir() else path.parent)

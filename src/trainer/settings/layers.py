@@ -13,6 +13,7 @@ from trainer.errors import InputError, suggest
 from trainer.settings import files, versions
 from trainer.settings.declare import Declaration, Derived, Kind, Settings, Values, flag, variable
 from trainer.settings.files import Entry
+from trainer.settings.urls import without_secrets
 
 S_co = TypeVar("S_co", bound=Settings, covariant=True)
 
@@ -235,4 +236,6 @@ def _parse(entry: Entry, declaration: Declaration) -> object:
     try:
         return declaration.parser.parse(entry.text)
     except ValueError as error:
-        raise InputError(f"{entry.where} must be {error}, not {entry.text[:80]!r}.") from None
+        raise InputError(
+            f"{entry.where} must be {error}, not {without_secrets(entry.text)[:80]!r}."
+        ) from None

@@ -44,12 +44,15 @@ class BaseModelSettings(HubSettings):
 
     model: str = setting(
         SFT_MODEL,
-        v.PATH,
+        v.PATH_OR_URL,
         Kind.INPUT,
         "Base model: a Hugging Face name, a folder or a run. It may be a LoRA adapter.",
     )
     base_model: str | None = setting(
-        None, v.PATH, Kind.INPUT, "For an adapter: its base model, if that is not where it was."
+        None,
+        v.PATH_OR_URL,
+        Kind.INPUT,
+        "For an adapter: its base model, if that is not where it was.",
     )
 
 

@@ -26,7 +26,7 @@ _ALIASES = {
     "chosen_field": "response_field",
 }
 _OWN_KEYS = {
-    "path": v.PATH,
+    "path": v.PATH_OR_URL,
     "name": v.ADAPTER_NAME,
     "weight": v.number(zero=False),
     "split": v.text("NAME"),
@@ -167,7 +167,7 @@ def _parse_items(text: str, depth: int) -> list[str | dict[str, str]]:
         elif depth and isinstance(tree, list):
             items += _parse_items(item, depth - 1)
         else:
-            items.append(str(v.PATH.parse(item)))
+            items.append(str(v.PATH_OR_URL.parse(item)))
     return items
 
 
@@ -199,7 +199,7 @@ def _as_map(item: Mapping[str, object]) -> dict[str, str]:
             texts[name] = value if isinstance(value, str) else json.dumps(value)
     if "path" not in texts:
         raise ValueError("sources that each have a path")
-    return texts | {"path": str(v.PATH.parse(texts["path"]))}
+    return texts | {"path": str(v.PATH_OR_URL.parse(texts["path"]))}
 
 
 def _weights(text: str) -> str:

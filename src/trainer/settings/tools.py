@@ -23,7 +23,9 @@ _WHEN_SAMPLING = When(lambda s: s["temperature"] > 0, "with a --temperature abov
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings(TextSettings):
-    out: str = setting(volume("/output", "data"), v.PATH, Kind.FREE, "Where the token files go.")
+    out: str = setting(
+        volume("/output", "data"), v.PATH_OR_URL, Kind.FREE, "Where the token files go."
+    )
     overwrite: bool = setting(False, v.SWITCH, Kind.FREE, "Replace other token files in --out.")
     defaults_version: int = versions.defaults_version("A prepared folder keeps its own.")
     json: bool = json_switch()
@@ -33,7 +35,7 @@ class PrepareSettings(TextSettings):
 @dataclass(frozen=True, kw_only=True)
 class DoctorSettings(Settings):
     data: Sources = setting(volume("/data", "data"), SOURCES, Kind.FREE, "Where the data is.")
-    out: str = setting(volume("/output", "runs"), v.PATH, Kind.FREE, "Where runs will go.")
+    out: str = setting(volume("/output", "runs"), v.PATH_OR_URL, Kind.FREE, "Where runs will go.")
     json: bool = json_switch()
 
 
@@ -42,7 +44,10 @@ class SavedModelSettings(HubSettings):
     GROUP = "Model"
 
     base_model: str | None = setting(
-        None, v.PATH, Kind.FREE, "For an adapter: its base model, if that is not where it was."
+        None,
+        v.PATH_OR_URL,
+        Kind.FREE,
+        "For an adapter: its base model, if that is not where it was.",
     )
     tokenizer: str | None = setting(
         None, v.TOKENIZER, Kind.FREE, "For a model that has no tokenizer: a hub name or a folder."
@@ -61,7 +66,7 @@ class ExportSettings(SavedModelSettings):
     )
     out: str = setting(
         volume("/output", "."),
-        v.PATH,
+        v.PATH_OR_URL,
         Kind.FREE,
         "The GGUF file, or a folder to put it in; for hf, the model's folder.",
     )
@@ -95,12 +100,16 @@ class MovedInputs(Settings):
 
     data: Sources | None = _moved("The data", SOURCES)
     val_data: Sources | None = _moved("The validation data", SOURCES)
-    model: str | None = _moved("The base model")
-    base_model: str | None = _moved("The base of an adapter that the run started from")
-    tokenizer: str | None = _moved("The tokenizer")
+    model: str | None = _moved("The base model", v.PATH_OR_URL)
+    base_model: str | None = _moved(
+        "The base of an adapter that the run started from", v.PATH_OR_URL
+    )
+    tokenizer: str | None = _moved("The tokenizer", v.PATH_OR_URL)
     chat_template: str | None = _moved("The chat template")
     init_weights: str | None = _moved("The initial weights of your own model")
-    checkpoint: str | None = _moved("The checkpoint that the run began from with --resume PATH")
+    checkpoint: str | None = _moved(
+        "The checkpoint that the run began from with --resume PATH", v.PATH_OR_URL
+    )
     model_factory: str | None = setting(
         None, FACTORY, Kind.FREE, "The code of your own model, which runs only if it is named."
     )

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 from trainer.errors import InputError
 from trainer.settings import values as v
 from trainer.settings import versions
+from trainer.settings.checkpoints import CheckpointSettings
 from trainer.settings.common import config_file, data_weights
 from trainer.settings.declare import (
     Derived,
@@ -49,15 +49,21 @@ class RunSettings(Settings):
         volume("/data", "data"),
         SOURCES,
         Kind.INPUT,
-        "Training data: a file, a folder or hf:NAME[:CONFIG[:SPLIT]][@REVISION]. Repeat it to mix "
-        "several datasets.",
+        "Training data: a file, a folder, s3://... or hf:NAME[:CONFIG[:SPLIT]][@REVISION]. Repeat "
+        "it to mix several datasets.",
         aliases=("data_dir",),
     )
     data_weights: str | None = data_weights()
     val_data: Sources | None = setting(
         None, SOURCES, Kind.INPUT, "Validation data, instead of a split of --data. It may repeat."
     )
-    out: str = setting(None, v.PATH, Kind.FREE, "Output folder of the run.", aliases=("out_dir",))
+    out: str = setting(
+        None,
+        v.PATH_OR_URL,
+        Kind.FREE,
+        "Output folder of the run, or s3://BUCKET/FOLDER.",
+        aliases=("out_dir",),
+    )
     preset: str | None = setting(
         None, v.text("NAME"), Kind.FREE, "Named settings; see `trainer presets`."
     )
@@ -363,28 +369,6 @@ class ReportSettings(Settings):
         Kind.FREE,
         "Steps between evaluations of the validation loss. best/ keeps the best model so far.",
     )
-    save_interval: int = setting(
-        1000, v.integer(), Kind.FREE, "Steps between checkpoints.", aliases=("save_steps",)
-    )
-    keep_checkpoints: int = setting(
-        3, v.integer(0), Kind.FREE, "How many of the newest checkpoints to keep; 0 keeps all."
-    )
-    save_each_epoch: bool = setting(
-        False, v.SWITCH, Kind.FREE, "Also save a checkpoint after each epoch of fine-tuning."
-    )
-    always_save_checkpoint: bool = setting(
-        False,
-        v.SWITCH,
-        Kind.FREE,
-        "Also save a checkpoint at each evaluation, and never delete those.",
-    )
-    save_optimizer: bool = setting(
-        True,
-        v.SWITCH,
-        Kind.FREE,
-        "Accepted for old scripts: the optimizer is always saved.",
-        applies=When(lambda s: s["save_optimizer"], "when on, since resuming needs the optimizer"),
-    )
     export: str = setting(
         "none",
         v.choice("auto", "gguf", "none"),
@@ -431,7 +415,13 @@ class ReportSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(
-    ReportSettings, ProcessSettings, ComputeSettings, OptimizerSettings, BatchSettings, RunSettings
+    ReportSettings,
+    CheckpointSettings,
+    ProcessSettings,
+    ComputeSettings,
+    OptimizerSettings,
+    BatchSettings,
+    RunSettings,
 ):
     SHAPE: ClassVar[tuple[str, ...]] = ()  # the settings that decide which model it is
     OFFERS_RESTART: ClassVar[bool] = False  # after Ctrl+C on a terminal
@@ -456,10 +446,6 @@ class TrainSettings(
     def resume_flag(self) -> str:
         """The flag by which the user named the run to start from."""
         return "--extend" if self.extend else "--resume"
-
-    @property
-    def out_folder(self) -> Path:
-        return Path(self.out).resolve()
 
     @property
     def only_reports(self) -> bool:

@@ -17,6 +17,8 @@ from typing import cast
 
 import yaml
 
+from trainer.settings.urls import has_scheme, split_url
+
 _SWITCH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -133,11 +135,17 @@ def _switch(text: str) -> bool:
 def _path(text: str) -> str:
     if not text or "\0" in text:
         raise ValueError("a path")
+    if has_scheme(text):
+        raise ValueError("a path on this machine")
     return os.path.expanduser(text)
 
 
+def _path_or_url(text: str) -> str:
+    return text if has_scheme(text) and split_url(text) else _path(text)
+
+
 def _switch_or_path(text: str) -> bool | str:
-    return _SWITCH_WORDS[text.lower()] if text.lower() in _SWITCH_WORDS else _path(text)
+    return _SWITCH_WORDS[text.lower()] if text.lower() in _SWITCH_WORDS else _path_or_url(text)
 
 
 def _duration(text: str, *, may_be_zero: bool = False) -> float:
@@ -168,7 +176,7 @@ def _tokenizer(text: str) -> str:
             raise ValueError("bpe:N with N from 257 (the bytes and an end token) to 1000000")
     if text.lower() in ("chars", "character", "characters", "byte") and not os.path.exists(text):
         raise ValueError("char, bytes, bpe:N, a name on the hub or a folder")
-    return _path(text)
+    return _path_or_url(text)
 
 
 def _field(text: str) -> str:
@@ -231,6 +239,7 @@ ADAPTER_NAME = Parser("NAME", _adapter_name)
 FIELD = Parser("FIELD", _field)
 SWITCH = Parser("", _switch)
 PATH = Parser("PATH", _path)
+PATH_OR_URL = Parser("PATH", _path_or_url)
 SWITCH_OR_PATH = Parser("[PATH]", _switch_or_path, bare="true")
 TOLERANCE = Parser("[X]", number().parse, bare="0.01")
 DURATION = Parser("TIME", _duration)

@@ -149,6 +149,11 @@ def partial_path(path: Path) -> Path:
     return _hidden(path, _PARTIAL)
 
 
+def final_path(partial: Path) -> Path:
+    """The path that a file or folder which is being written will get."""
+    return partial.with_name(partial.name[1:].removesuffix(_PARTIAL))
+
+
 def _remove_leftover(folder: Path) -> None:
     require_claim(folder)
     shutil.rmtree(folder, ignore_errors=True)

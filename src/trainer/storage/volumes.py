@@ -14,8 +14,8 @@ from trainer.storage import ephemeral
 from trainer.storage.claims import require_claim
 
 RUN_CACHE = ".cache"
-PREPARED, HASHES, INT8 = "prepared", "hashes", "int8"
-_PARTS = (PREPARED, HASHES, INT8, "tmp", "huggingface", "inductor", "triton")
+PREPARED, HASHES, INT8, STORES = "prepared", "hashes", "int8", "stores"
+_PARTS = (PREPARED, HASHES, INT8, STORES, "tmp", "huggingface", "inductor", "triton")
 
 
 def require_writable(folder: Path, flag: str = "--out") -> None:

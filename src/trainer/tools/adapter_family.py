@@ -12,12 +12,15 @@ from trainer.errors import InputError, first_line, suggest
 from trainer.pipelines.lora import LoraSettings
 from trainer.progress import Display
 from trainer.runs.folder import RunFolder
+from trainer.runs.stored.reading import fetch_data, records_of
 from trainer.settings import values
 from trainer.settings.catalogue import CatalogueEntry, read_catalogue
 from trainer.settings.files import EXAMPLE_CATALOGUE, Entry
 from trainer.settings.layers import Resolved
 from trainer.settings.scoring import names_code
 from trainer.settings.sources import paths_of
+from trainer.settings.urls import joined
+from trainer.storage.objects.places import as_urls, local_path
 from trainer.storage.volumes import data_remedy
 
 _CATALOGUES = ("adapters.yaml", "adapters.yml")
@@ -44,18 +47,18 @@ class Family:
                 "--data lists sources, and adapters are found by name in one folder.",
                 "Give the folder, or leave out NAME, --list and --all to train on these sources.",
             )
-        self.folder = folder = Path(settings.data)
+        self.folder = folder = Path(fetch_data(settings.data))
         if folder.exists() and not folder.is_dir():
             raise InputError(
                 f"--data {folder} is a file, and adapters are found by name in a folder.",
                 "Give the folder, or leave out NAME, --list and --all to train on this file.",
             )
-        self._out = Path(settings.out)
+        self._out = settings.out
         self._resolve = resolve
         catalogue = find_catalogue(folder)
         self._listed = read_catalogue(catalogue, folder, type(settings)) if catalogue else {}
         taken = {path.resolve() for entry in self._listed.values() for path in entry.named_files}
-        taken |= {Path(path).resolve() for path in paths_of(settings.val_data)}
+        taken |= {local_path(path).resolve() for path in paths_of(settings.val_data)}
         self._files = _files_by_name(folder, taken)
         self.is_example = not (self._listed or self._files)
         if self.is_example:
@@ -75,8 +78,8 @@ class Family:
                 f"{name}: a metric of your own runs code, so it cannot be set in a catalogue.",
                 "Pass it as --metric.",
             )
-        file, out = self.file_of(name), self._out / name
-        return resolved.changed("catalogue", adapter=name, data=str(file), out=str(out), all=False)
+        file, out = as_urls(str(self.file_of(name))), joined(self._out, name)
+        return resolved.changed("catalogue", adapter=name, data=file, out=out, all=False)
 
     def require(self, name: str) -> Resolved[LoraSettings]:
         """The settings of one adapter's run, or an InputError if its file is missing."""
@@ -100,7 +103,7 @@ class Family:
     def describe(self, name: str, display: Display) -> dict[str, Any]:
         """One adapter's row of --list."""
         settings, file = self.resolved(name).settings, self.file_of(name)
-        out = Path(settings.out)
+        out = records_of(settings.out)
         run = RunFolder(out).read_manifest() if out.is_dir() else None
         state = "new" if file.exists() else "missing"
         if run and (run.status == "finished" or run.checkpoint_step):

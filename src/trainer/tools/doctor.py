@@ -14,14 +14,18 @@ from typing import Any
 
 import psutil
 
-from trainer.errors import InputError
+from trainer.errors import InputError, TrainerError
 from trainer.host import environment, gpus, image, limits, memory, paging, shared_memory
 from trainer.host.faults import explain_fault
 from trainer.runs.folder import RunFolder
 from trainer.settings.image import image_name
 from trainer.settings.sources import paths_of
 from trainer.settings.tools import DoctorSettings
+from trainer.settings.urls import is_url
 from trainer.storage import volumes
+from trainer.storage.objects.copies import list_or_find
+from trainer.storage.objects.probes import require_conditional_writes
+from trainer.storage.objects.store import Store
 from trainer.units import counted, format_bytes
 
 _LITTLE_MEMORY, _LITTLE_DISK = 1 << 30, 5 << 30
@@ -59,10 +63,14 @@ def examine(settings: DoctorSettings, *, needs_data: bool) -> list[Check]:
             _swap(),
             gpu := _gpus(),
             *(
-                _data(Path(path), "problem" if needs_data else "warning")
+                _in_store("data", path)
+                if is_url(path)
+                else _data(Path(path), "problem" if needs_data else "warning")
                 for path in paths_of(settings.data)
             ),
-            _output(Path(settings.out)),
+            _in_store("output", settings.out)
+            if is_url(settings.out)
+            else _output(Path(settings.out)),
             _cache(volumes.lasting_cache()),
             _hub(),
             _versions(),
@@ -220,6 +228,20 @@ def _output(path: Path) -> Check:
             "It is not a volume, so results go with the container.",
             f'Add -v "$PWD/out:{path.absolute()}" --user "$(id -u):$(id -g)".',
         )
+    return check
+
+
+def _in_store(name: str, url: str) -> Check:
+    """Whether data can be read from an object store, or a run be kept there."""
+    check = Check(name, f"{url}: in an object store", {"path": url, "mounted": False})
+    try:
+        store = Store(url)
+        if name == "output":
+            require_conditional_writes(store, 0)
+        else:
+            list_or_find(store, 0)
+    except TrainerError as error:
+        return check.failing(error)
     return check
 
 

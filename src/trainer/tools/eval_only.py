@@ -17,6 +17,8 @@ from trainer.models.source import ModelSource
 from trainer.pipelines.pipeline import Pipeline
 from trainer.progress import Display
 from trainer.runs.manifest import Manifest
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_saved
 from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
 from trainer.settings.records import trusts_remote_code
@@ -38,7 +40,8 @@ def evaluate_only(
     pipeline: Pipeline, resolved: Resolved[TrainSettings], display: Display
 ) -> Mapping[str, Any]:
     settings = resolved.settings
-    path = Path(settings.resume if isinstance(settings.resume, str) else settings.out).absolute()
+    place = settings.resume if isinstance(settings.resume, str) else settings.out
+    path = fetch_saved(place, Need.RESULT).absolute()
     found = find_model(str(path), trust_remote_code=trusts_remote_code(settings))
     if found.manifest is None or found.manifest.pipeline != resolved.command:
         raise InputError(f"{path} is not a run of {resolved.command}.", "Use `trainer eval`.")

@@ -1,5 +1,6 @@
 """`trainer export`: a result as a GGUF file, or as a plain transformers folder."""
 
+import dataclasses
 import hashlib
 import logging
 import shlex
@@ -31,8 +32,11 @@ from trainer.runs.checkpoints import WEIGHTS
 from trainer.runs.folder import ADAPTER_CONFIG, CARD, MANIFEST, export_name, run_that_owns
 from trainer.settings.tools import ExportSettings
 from trainer.settings.training import ADAPTER_TYPES
+from trainer.settings.urls import is_url
 from trainer.storage import volumes
 from trainer.storage.files import partial_path
+from trainer.storage.objects.copies import writing_to
+from trainer.storage.objects.places import local_path
 from trainer.tools.saved_card import card_of
 from trainer.tools.saved_model import SavedModel
 
@@ -43,6 +47,8 @@ def export(
     name: str, settings: ExportSettings, stop: StopRequest, display: Display
 ) -> dict[str, Any]:
     stop.how_to_continue = "Nothing was written."
+    if is_url(settings.out):
+        return _export_to_store(name, settings, stop, display)
     with volumes.cache_folder() as cache:
         job = Export(name, settings, stop, display)
         if job.saved.adapter and settings.merge:
@@ -58,6 +64,22 @@ def export(
         "bytes": sum(path.stat().st_size for path in paths),
         "peak_memory_bytes": peak_memory(),
     }
+
+
+def _export_to_store(
+    name: str, settings: ExportSettings, stop: StopRequest, display: Display
+) -> dict[str, Any]:
+    """Export beside copies of the objects that could be replaced, and upload the result."""
+    url, file = settings.out, ""
+    if settings.format == "gguf" and url.endswith(".gguf"):
+        url, _, file = url.rpartition("/")
+
+    def may_replace(own: str) -> bool:
+        ending = file or f"-{settings.quantize or 'f16'}.gguf"
+        return settings.format == "hf" or own.endswith((ending, MODELFILE))
+
+    with writing_to(url, may_replace, "config.json".__eq__) as folder:
+        return export(name, dataclasses.replace(settings, out=str(folder / file)), stop, display)
 
 
 class Export:
@@ -81,7 +103,7 @@ class Export:
                 f"An adapter is f16 or f32, not {self.quantize}.",
                 "Add --merge to quantise it together with its base.",
             )
-        self.out = self._settled_out(Path(name))
+        self.out = self._settled_out(local_path(name))
         self._source, adapter = saved.source, None
         if saved.adapter:
             adapter, self._source = read_whole(saved.adapter, saved.source)

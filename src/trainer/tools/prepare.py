@@ -10,6 +10,7 @@ from trainer.data.readers.finding import Finder
 from trainer.data.tokens.prepare import Preparation
 from trainer.data.tokens.prepared import META
 from trainer.data.tokens.shared_vocabulary import learn_from
+from trainer.data.tokens.tokenizer import CONFIG_FILE, MAIN_FILE
 from trainer.data.tokens.vocabulary import fixed_tokenizer, is_learnt
 from trainer.errors import InputError
 from trainer.progress import Display
@@ -18,8 +19,11 @@ from trainer.settings import versions
 from trainer.settings.layers import Resolved
 from trainer.settings.sources import each_of
 from trainer.settings.tools import PrepareSettings
+from trainer.settings.urls import is_url
 from trainer.storage import volumes
+from trainer.storage.objects.copies import writing_to
 
+_FILES = ("train.bin", "val.bin", META, MAIN_FILE, CONFIG_FILE, "chat_template.jinja")
 _UNRECORDED_VERSION = 2  # of the defaults, in a folder that records none
 
 log = logging.getLogger(__name__)
@@ -28,6 +32,9 @@ log = logging.getLogger(__name__)
 def prepare(
     inputs: Sequence[str], resolved: Resolved[PrepareSettings], display: Display
 ) -> dict[str, Any]:
+    if is_url(url := resolved.settings.out):
+        with writing_to(url, _FILES.__contains__, "train.bin".__eq__) as folder:
+            return prepare(inputs, resolved.changed("flag", out=str(folder)), display)
     settings = _with_version_of_folder(resolved)
     out, spec = Path(settings.out), settings.tokenizer
     volumes.require_writable(out)

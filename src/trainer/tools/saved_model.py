@@ -91,7 +91,7 @@ class SavedModel:
         """Another model. `base` is the one that this was trained from."""
         revision = None
         if name == "base" and self.adapter and not (self.run and "adapter" in self.run.inputs):
-            name, revision = self.source.hub_name or str(self.source.path), self.source.revision
+            name, revision = self.source.name, self.source.revision
         elif name == "base":
             if not (self.run and self.run.settings.get("model")):
                 raise InputError(

@@ -101,7 +101,12 @@ def _named(resolved: Resolved[TrainSettings]) -> list[tuple[str, str]]:
             texts += [(name, path) for path in paths_of(given[name])]
         if declared.parser is METRICS:
             texts += [(name, spec) for spec in given[name] if names_code(spec) and ".py:" in spec]
-        is_path = declared.parser in (values.PATH, values.SWITCH_OR_PATH, SOURCES)
+        is_path = declared.parser in (
+            values.PATH,
+            values.PATH_OR_URL,
+            values.SWITCH_OR_PATH,
+            SOURCES,
+        )
         if (is_path or name in _MAY_BE_NAMES) and isinstance(given[name], str):
             text = resolved.texts[name]
             texts.append((name, given[name] if text.startswith(("[", "{")) else text))

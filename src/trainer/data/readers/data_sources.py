@@ -13,6 +13,7 @@ from trainer.data.readers.sources import HUB_PREFIX, Source
 from trainer.errors import InputError
 from trainer.settings.declare import Settings
 from trainer.settings.sources import GivenSource
+from trainer.storage.objects.places import as_urls
 
 S = TypeVar("S", bound=Settings)
 
@@ -48,7 +49,11 @@ class DataSource:
 
     def describe(self) -> dict[str, Any]:
         """What a run's inputs record of it, besides what was held out."""
-        record: dict[str, Any] = {"name": self.name, "path": self.path, "location": self.location}
+        record: dict[str, Any] = {
+            "name": self.name,
+            "path": as_urls(self.path),
+            "location": as_urls(self.location),
+        }
         if not self.path.startswith(HUB_PREFIX):
             return record
         commit = HubDataset.parse(self.location).commit

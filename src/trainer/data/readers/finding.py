@@ -14,6 +14,7 @@ from trainer.data.readers.hub_datasets import HubDataset, pin
 from trainer.data.readers.sources import HUB_PREFIX, Source
 from trainer.data.readers.split_names import SPLITS, split_of_each
 from trainer.errors import InputError, choices
+from trainer.runs.stored.reading import fetch_data
 from trainer.settings import versions
 from trainer.settings.declare import Settings
 from trainer.settings.sources import GivenSource, Sources, given_sources, is_local
@@ -48,7 +49,7 @@ class Finder:
         self._has_splits = version >= versions.SEVERAL_SOURCES
 
     def find(self, data: Sources, val_data: Sources | None = None) -> Data:
-        given = given_sources(data, self._declared, self._values.get("data_weights"))
+        given = _fetched(given_sources(data, self._declared, self._values.get("data_weights")))
         val = self.find_validation(val_data) if val_data else []
         train = [self._find(source, name, "sources") for source, name in _named(given)]
         train = self._each_file_once([self._for_training(source, val) for source in train])
@@ -64,7 +65,7 @@ class Finder:
         )
 
     def find_validation(self, val_data: Sources) -> list[DataSource]:
-        given = given_sources(val_data, self._declared)
+        given = _fetched(given_sources(val_data, self._declared))
         if any(source.weight for source in given):
             self._note("The weights in --val-data are ignored: each source is scored whole.")
         found = [self._find(source, name, "val_sources") for source, name in _named(given)]
@@ -240,6 +241,11 @@ class Finder:
         said += [f"{_listed(test, source)} is left out"] if test else []
         self._note(f"{'; '.join(said)}. To train on all of it, give this source `split: all`.")
         return train, validation
+
+
+def _fetched(sources: Sequence[GivenSource]) -> list[GivenSource]:
+    """The sources, with each that is in an object store replaced by its local copy."""
+    return [dataclasses.replace(source, path=fetch_data(source.path)) for source in sources]
 
 
 def _validation_besides(source: DataSource, others: Sequence[DataSource]) -> DataSource | None:

@@ -17,6 +17,8 @@ from trainer.data.tokens import byte_level, sentencepiece_model
 from trainer.errors import InputError, first_line
 from trainer.models import hub
 from trainer.models.source import ModelSource
+from trainer.runs.stored.reading import fetch_tokenizer
+from trainer.settings.urls import is_url
 from trainer.storage.files import sha256_json
 
 END_TOKEN = "<|endoftext|>"
@@ -73,7 +75,7 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str) -> "Tokenizer":
         """Load a tokenizer from a tokenizer.json or .model, a folder, a finished run or the hub."""
-        path = Path(name)
+        path = fetch_tokenizer(name)
         if path.is_file() and path.suffix != sentencepiece_model.SUFFIX:
             return cls._read(path, with_config=False)
         if tokenizer := cls.beside(path) or cls.beside(path / "model"):
@@ -122,7 +124,7 @@ class Tokenizer:
                 # the files are in the cache, and asking an unreachable hub again takes minutes.
                 # Only remote code may need more files.
                 loaded = AutoTokenizer.from_pretrained(
-                    name,
+                    str(path) if is_url(name) else name,
                     revision=revision,
                     trust_remote_code=trust_remote_code,
                     local_files_only=not trust_remote_code,

@@ -21,6 +21,7 @@ from trainer.models.source import ModelSource
 from trainer.objectives.objective import Objective
 from trainer.pipelines.weights.new import NewWeights
 from trainer.planning.model_sizes import MANY_EPOCHS, Sizes
+from trainer.runs.stored.reading import fetch_data
 from trainer.settings.layers import Resolved
 from trainer.settings.pretraining import PretrainingSettings
 from trainer.settings.sources import paths_of
@@ -202,7 +203,8 @@ class PretrainingTask(Task):
 def _likely_vocab_size(settings: PretrainingSettings) -> int:
     """A guess at the vocabulary size, made before any tokenizer is read or trained."""
     with suppress(DamageError, OSError, KeyError, TypeError, ValueError):
-        return min(1 << 20, int(read_json(Path(paths_of(settings.data)[0]) / META)["vocab_size"]))
+        folder = Path(fetch_data(paths_of(settings.data)[0]))
+        return min(1 << 20, int(read_json(folder / META)["vocab_size"]))
     if settings.tokenizer.startswith("bpe:"):
         return int(settings.tokenizer.removeprefix("bpe:"))
     return 256 if settings.tokenizer in ("char", "bytes") else 50_000

@@ -13,6 +13,8 @@ from trainer.models.source import ModelSource, context_length
 from trainer.settings.custom import CustomSettings, FactorySettings, factory_of
 from trainer.settings.declare import Settings
 from trainer.settings.layers import Resolved
+from trainer.settings.urls import is_url
+from trainer.storage.objects.places import local_path
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,8 @@ def find_base_of_checkpoint(resolved: Resolved[Any], context: Context) -> ModelS
     from_adapter = "adapter" in run.inputs
     # The run's --model may be relative to another folder. Its adapter has the whole path.
     is_local = not run.inputs["revision"]
-    is_elsewhere = settings.extend and is_local and not Path(settings.model).is_dir()
+    is_here = is_url(settings.model) or Path(settings.model).is_dir()
+    is_elsewhere = settings.extend and is_local and not is_here
     if (from_adapter or is_elsewhere) and settings.model == run.settings["model"]:
         base = _base_of(parent, settings, run.inputs["revision"])
     elif (base := find_base(resolved, context)).adapter:
@@ -91,7 +94,9 @@ def _base_of(adapter: ModelSource, settings: Any, pinned: str | None) -> ModelSo
 
 
 def _require_outside_out(source: ModelSource, what: str, settings: Any) -> None:
-    if not source.hub_name and source.path.resolve().is_relative_to(settings.out_folder):
+    if not source.hub_name and source.path.resolve().is_relative_to(
+        local_path(settings.out).resolve()
+    ):
         raise InputError(
             f"{what} lies in --out, where this run would replace it.", "Choose another --out."
         )

@@ -22,6 +22,7 @@ from trainer.settings.layers import Resolved
 from trainer.settings.records import PreferenceFieldSettings
 from trainer.settings.sources import Sources, as_maps, as_text, is_local, paths_of, with_settings
 from trainer.settings.tools import EvalSettings
+from trainer.settings.urls import is_url
 
 _FLAGS = ("data", "val_data")
 _RECORDED_AS = {"data": "sources", "val_data": "val_sources"}
@@ -183,14 +184,14 @@ class Wanted:
     def _val_data_here(self) -> Sources | None:
         """The run's --val-data, which it left out of a folder that held it."""
         val_data = located(self.run, "val_data") if self.run else None
-        local = [item for item in as_maps(val_data or []) if is_local(item["path"])]
-        return [item for item in local if os.path.exists(item["path"])]
+        items = as_maps(val_data or [])
+        return [item for item in items if is_url(item["path"]) or os.path.exists(item["path"])]
 
 
 def _with_split(item: dict[str, str], split: str) -> dict[str, str]:
     if split == "test":
         return item | {"split": "test"}
-    return {"split": "all"} | item if is_local(item["path"]) else item
+    return {"split": "all"} | item if is_local(item["path"]) or is_url(item["path"]) else item
 
 
 def _name_on_hub(path: str) -> str | None:
@@ -198,7 +199,10 @@ def _name_on_hub(path: str) -> str | None:
 
 
 def _resolved(value: Sources | None) -> list[str]:
-    return [str(Path(path).resolve()) if is_local(path) else path for path in paths_of(value)]
+    return [
+        str(Path(path).resolve()) if is_local(path) else path.rstrip("/")
+        for path in paths_of(value)
+    ]
 
 
 def _places_in(own: Sequence[str], asked: Sequence[str]) -> Sequence[int]:

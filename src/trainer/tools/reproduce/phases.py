@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from trainer.runs.comparison import arithmetic_of
 from trainer.runs.folder import find_checkpoint
 from trainer.runs.manifest import Manifest
 from trainer.runs.schemas import ARITHMETIC_KEYS
+from trainer.runs.stored.download import Need
+from trainer.runs.stored.reading import fetch_saved
+from trainer.settings.urls import is_url, joined
+from trainer.storage.objects.places import as_urls
 
 
 @dataclass(frozen=True)
@@ -97,9 +102,10 @@ def _recipes(run: Manifest, last_step: int) -> list[Phase]:
 def find_origin(origin: Origin, run: Path, given: str | None) -> Path:
     """Find an origin's checkpoint by its hash: in `given`, or else where it was or in the run."""
     recorded = origin.recorded
-    for path in _places(run / recorded["path"], run, given, recorded["step"]):
+    for place in _places(recorded["path"], as_urls(str(run)), given, recorded["step"]):
         with suppress(InputError):
-            if (found := find_checkpoint(path)).sha256 == recorded["sha256"]:
+            found = find_checkpoint(fetch_saved(place, Need.CHECKPOINT))
+            if found.sha256 == recorded["sha256"]:
                 return found.path
     raise InputError(
         f"This run began at step {recorded['step']:,} of {recorded['path']}, and that checkpoint "
@@ -108,7 +114,11 @@ def find_origin(origin: Origin, run: Path, given: str | None) -> Path:
     )
 
 
-def _places(recorded: Path, run: Path, given: str | None, step: int) -> Iterator[Path]:
-    runs = [Path(given)] if given else [recorded, run, *sorted((run / kept.FOLDER).glob("*"))]
-    within = (Checkpoints(folder / "checkpoints").path(step) for folder in runs)
-    return itertools.chain(within, runs[:1])
+def _places(recorded: str, run: str, given: str | None, step: int) -> Iterator[str]:
+    if not (is_url(recorded) or os.path.isabs(recorded)):
+        recorded = run if recorded == "." else joined(run, recorded)
+    runs = (
+        [given] if given else [recorded, run, *map(str, sorted(Path(run, kept.FOLDER).glob("*")))]
+    )
+    within = str(Checkpoints(Path("checkpoints")).path(step))
+    return itertools.chain((joined(folder, within) for folder in runs), runs[:1])

@@ -28,6 +28,7 @@ from trainer.settings.scoring import names_code
 from trainer.settings.sources import Sources, paths_of, with_paths
 from trainer.settings.tools import ReproduceSettings
 from trainer.settings.training import TrainSettings
+from trainer.settings.urls import is_url
 from trainer.storage import files, volumes
 from trainer.tools.reproduce.phases import Phase, find_origin
 
@@ -177,7 +178,7 @@ class Replay:
             return given
         if not isinstance(own, str) or phase.inputs.get(name, "") != run.inputs.get(name):
             return None
-        return given or (None if os.path.exists(own) else run.settings.get(name))
+        return given or (None if is_url(own) or os.path.exists(own) else run.settings.get(name))
 
     def _arithmetic(self, phase: Phase) -> dict[str, Any]:
         """The arithmetic to reuse: all of it, or across hardware what decides the dropout masks."""

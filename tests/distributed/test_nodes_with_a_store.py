@@ -1,0 +1,83 @@
+"""Two nodes that share nothing but an object store."""
+
+import os
+import shutil
+import subprocess
+from contextlib import closing, suppress
+
+import pytest
+import stores
+from helpers import TINY, command, flags, free_port, manifest, outcome, wait_for
+
+pytestmark = pytest.mark.cluster
+
+SETTINGS = TINY | {"max_steps": 60, "eval_interval": 25, "save_interval": 5, "parallel": "fsdp"}
+SETTINGS |= {"dropout": 0.1, "peer_timeout": 5}
+
+
+@pytest.fixture
+def nodes(store, data, tmp_path):
+    """Starts both nodes, each with a new, empty cache. Node 1 has a proxy of its own."""
+    started, tokens = [], store.upload(data, f"{store.url}/tokens")
+
+    def start(**changes):
+        settings = SETTINGS | {"data": tokens, "out": f"{store.url}/run", "lease_timeout": 2}
+        settings |= {"nodes": 2, "master_addr": "127.0.0.1", "master_port": free_port(), **changes}
+        for rank, proxy in enumerate((store.proxy, start.proxy)):
+            shutil.rmtree(cache := tmp_path / f"node-{rank}", ignore_errors=True)
+            variables = os.environ | proxy.variables | {"XDG_CACHE_HOME": str(cache)}
+            options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            line = command("gpt", *flags(**settings, node_rank=rank))
+            started.append(subprocess.Popen(line, env=variables, **options))
+        return started[-2:]
+
+    with closing(stores.Proxy(store)) as start.proxy:
+        yield start
+        for process in started:
+            process.kill()
+            process.communicate()
+
+
+def ended(process, status):
+    said = process.communicate(timeout=120)[0]
+    assert (process.returncode, "Traceback" in said) == (status, False), said
+    return said
+
+
+def stored_step(store):
+    names = store.objects(f"{store.url}/run/checkpoints")
+    return max((int(name[5:13]) for name in names if name.endswith("point.json")), default=0)
+
+
+def test_two_nodes_are_killed_and_resume_as_one_run(nodes, store, gpt, out, tmp_path):
+    first, second = nodes()
+    wait_for(lambda: stored_step(store) >= 10, first)
+    for node in (first, second):
+        node.kill()
+    saved = stored_step(store)
+    written = [path for method, path, *_ in nodes.proxy.requests if method == "PUT"]
+    assert written and all("-00002-of-00002." in path for path in written)
+    assert not any("-00002-of-" in path for method, path, *_ in store.proxy.requests)
+
+    said = [ended(node, 0) for node in nodes()][0]
+    assert int(said.partition("from step ")[2].split()[0]) >= saved
+    copy = store.download(f"{store.url}/run", tmp_path / "copy")
+    gpt(**SETTINGS, processes=2)
+    assert outcome(copy, same_command=False) == outcome(out, same_command=False)
+    assert "from step 60" in gpt(**SETTINGS | {"max_steps": 61}, out=copy, extend=True).out
+
+
+@pytest.mark.thorough
+def test_a_node_that_cannot_reach_the_store_saves_through_node_0(nodes, store, tmp_path):
+    nodes.proxy.fault = lambda method, path: "fail" if "/checkpoints/" in path else None
+    first, second = nodes(store_timeout=2, max_steps=10**6)
+    with suppress(StopIteration):
+        next(line for line in first.stdout if "That checkpoint is left out" in line)
+    second.terminate()
+    assert [ended(node, 75) for node in (first, second)]
+    run = manifest(store.download(f"{store.url}/run", tmp_path / "copy"))
+    assert (run["status"], stored_step(store)) == ("stopped", run["step"])
+
+    nodes.proxy.fault = lambda *_: None
+    assert [ended(node, 0) for node in nodes(max_steps=run["step"] + 2, extend=True)]
+    assert stored_step(store) == run["step"] + 2
