@@ -1,4 +1,4 @@
-"""A run in an object store, in containers with no volume, ends with a straight local run's bytes."""
+"""A run in an object store, in containers with no volume, ends with a local run's bytes."""
 
 import os
 import signal

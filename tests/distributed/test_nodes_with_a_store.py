@@ -1,13 +1,12 @@
 """Two nodes that share nothing but an object store."""
 
 import os
-import shutil
 import subprocess
 from contextlib import closing, suppress
 
 import pytest
 import stores
-from helpers import TINY, command, flags, free_port, manifest, outcome, wait_for
+from helpers import TINY, command, flags, free_port, manifest, outcome, program, wait_for
 
 pytestmark = pytest.mark.cluster
 
@@ -17,18 +16,28 @@ SETTINGS |= {"dropout": 0.1, "peer_timeout": 5}
 
 @pytest.fixture
 def nodes(store, data, tmp_path):
-    """Starts both nodes, each with a new, empty cache. Node 1 has a proxy of its own."""
+    """Starts both nodes, each with an empty cache that only it sees, and a proxy of its own."""
+    (cache := tmp_path / "cache").mkdir()
+    alone = [
+        program("unshare"),
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none "$0" && exec "$@"',
+        cache,
+    ]
+    if subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("needs a mount namespace, which takes root")
     started, tokens = [], store.upload(data, f"{store.url}/tokens")
 
     def start(**changes):
         settings = SETTINGS | {"data": tokens, "out": f"{store.url}/run", "lease_timeout": 2}
         settings |= {"nodes": 2, "master_addr": "127.0.0.1", "master_port": free_port(), **changes}
         for rank, proxy in enumerate((store.proxy, start.proxy)):
-            shutil.rmtree(cache := tmp_path / f"node-{rank}", ignore_errors=True)
             variables = os.environ | proxy.variables | {"XDG_CACHE_HOME": str(cache)}
             options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
             line = command("gpt", *flags(**settings, node_rank=rank))
-            started.append(subprocess.Popen(line, env=variables, **options))
+            started.append(subprocess.Popen([*alone, *line], env=variables, **options))
         return started[-2:]
 
     with closing(stores.Proxy(store)) as start.proxy:
@@ -59,7 +68,7 @@ def test_two_nodes_are_killed_and_resume_as_one_run(nodes, store, gpt, out, tmp_
     assert written and all("-00002-of-00002." in path for path in written)
     assert not any("-00002-of-" in path for method, path, *_ in store.proxy.requests)
 
-    said = [ended(node, 0) for node in nodes()][0]
+    said, _ = [ended(node, 0) for node in nodes()]
     assert int(said.partition("from step ")[2].split()[0]) >= saved
     copy = store.download(f"{store.url}/run", tmp_path / "copy")
     gpt(**SETTINGS, processes=2)

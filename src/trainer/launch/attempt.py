@@ -101,7 +101,8 @@ class Attempt:
             return
         from trainer.host import devices
 
-        decision = _with_own_parent(decision)
+        if self.group.rank >= self.group.local_size:
+            decision = _with_own_parent(decision)
         _require_same_command(own.settings, decision)
         devices.take_device(decision.context.device, self.group.local_rank)
         # A node may keep its copy of the inputs elsewhere.
