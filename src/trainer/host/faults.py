@@ -87,7 +87,7 @@ def _no_rename(volume: str, number: int) -> InputError:
     return InputError(
         f"{volume} cannot rename files and folders ({os.strerror(number)}), "
         "so a write could be left half done.",
-        "Use a disk or NFS volume, and copy the result to object storage after.",
+        "Use a disk or NFS volume. For a bucket, give its URL: --out s3://BUCKET/FOLDER",
     )
 
 
