@@ -50,7 +50,7 @@ CASES = {
 def compare(name: str, text: Path, records: Path) -> None:
     words = [word.format(text=text, records=records) for word in CASES[name].split()]
     with tempfile.TemporaryDirectory() as out:
-        command = [*TRAINER, *words, "--out", out]
+        command = [*TRAINER, *words, "--out", out, "--no-async-save"]  # whose copy is optional
         plan = json.loads(measure(*command, "--dry-run", "--json").output)["plan"]
         ran = measure(*command)
         written = sum(path.stat().st_size for path in Path(out).rglob("*") if path.is_file())

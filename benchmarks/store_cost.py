@@ -124,6 +124,7 @@ def main() -> int:
     from trainer.engine import saver
     from trainer.engine.loop import Loop
     from trainer.host.signals import StopRequest
+    from trainer.runs.stored.follower import Follower
     from trainer.runs.stored.mirror import Mirror
 
     waiting: list[float] = []
@@ -144,7 +145,7 @@ def main() -> int:
             return super().submit(timed(work, time.thread_time, aside))
 
     saver.ThreadPoolExecutor = TimedThreads
-    Mirror._mirror = timed(Mirror._mirror, time.thread_time, aside)
+    Follower._follow = timed(Follower._follow, time.thread_time, aside)
     for owner, name in ((Loop, "_save_if_due"), *((Mirror, n) for n in ("open", "wait", "close"))):
         setattr(owner, name, timed(getattr(owner, name), time.perf_counter, waiting))
     status = run(sys.argv[1:], StopRequest())

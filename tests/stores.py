@@ -4,6 +4,8 @@ import contextlib
 import http.client
 import json
 import os
+import random
+import socket
 import subprocess
 import threading
 import time
@@ -12,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import obstore
-from helpers import free_port, program
+from helpers import program
 from obstore.store import S3Store
 
 BUCKET, KEY, SECRET = "bucket", "test-key-id", "test-secret-9f2c41d7"
@@ -97,9 +99,18 @@ def _running(line, folder, port, prepare=lambda: None):
         process.wait()
 
 
+def _free_ports():
+    """Ports below those that connections take for themselves, since these are bound only later."""
+    for port in random.SystemRandom().sample(range(10_000, 29_000), 100):
+        with contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
 def seaweedfs(folder):
     """A store with conditional writes."""
-    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    free = _free_ports()
+    ports = {name: next(free) for name in ("master", "volume", "filer", "s3")}
     credentials = [{"accessKey": KEY, "secretKey": SECRET}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -108,7 +119,7 @@ def seaweedfs(folder):
     line += ["-volume.max=30", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.iam=false"]
     line += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     for name, port in ports.items():
-        line += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+        line += [f"-{name}.port={port}", f"-{name}.port.grpc={next(free)}"]
 
     def make_bucket():
         url = f"http://127.0.0.1:{ports['filer']}/buckets/{BUCKET}/"
@@ -122,7 +133,7 @@ def seaweedfs(folder):
 def rclone(folder):
     """A store that takes conditional writes, and ignores their conditions."""
     (folder / "root" / BUCKET).mkdir(parents=True)
-    port = free_port()
+    port = next(_free_ports())
     line = [program("rclone"), "serve", "s3", "root", f"--addr=127.0.0.1:{port}", "--config="]
     return _running([*line, f"--auth-key={KEY},{SECRET}"], folder, port)
 

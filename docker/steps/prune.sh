@@ -14,7 +14,8 @@ rm -rf pyarrow/include pyarrow/src pyarrow/*flight* pyarrow/libarrow_s3* pyarrow
 rm -rf tensorboard_data_server/bin # without it, as on arm64, the viewer reads events in Python
 # Only these: strip can damage a library whose headers auditwheel has rewritten.
 strip --strip-unneeded torch/lib/libtorch_cpu.so torch/lib/libtorch_python.so \
-    pyarrow/lib*.so.* hf_xet/*.so tokenizers/*.so
+    pyarrow/lib*.so.* hf_xet/*.so tokenizers/*.so obstore/*.so python_calamine/*.so regex/*.so \
+    safetensors/*.so xxhash/*.so yaml/*.so
 cuda=$(sed -n "s/^cuda.* = '\([0-9]*\)\.\([0-9]*\)'/\1\2/p" torch/version.py)
 if [ -z "$cuda" ]; then
     rm -rf torch/include # only a compiler reads them
@@ -33,4 +34,5 @@ python3 -m compileall -qq --invalidation-mode checked-hash -x "^$PWD/($seldom)" 
 test -d torch/__pycache__
 
 # On each architecture, what was pruned and stripped must still load.
-../../../bin/python -P -c 'import hf_xet, pyarrow.dataset, pyarrow.parquet, tokenizers, torch'
+../../../bin/python -P -c 'import hf_xet, obstore, pyarrow.dataset, pyarrow.parquet, tokenizers, torch
+import python_calamine, regex, safetensors, xxhash, yaml._yaml'

@@ -78,6 +78,17 @@ class LostLeaseError(LastingError):
         )
 
 
+class NotStoredError(LastingError):
+    """A run in an object store has ended with work that is only in its working folder."""
+
+    def __init__(self, url: str, cause: str, folder: object) -> None:
+        super().__init__(
+            f"The run's latest work is not in {url}. {cause}",
+            f"It is in {folder}, which is an ordinary run folder. The same command on this "
+            "machine stores it; leave out any --overwrite.",
+        )
+
+
 class MismatchError(LastingError):
     """A result is not the expected one, as when a replay differs from its run."""
 

@@ -1,5 +1,6 @@
 """Two nodes that share nothing but an object store."""
 
+import json
 import os
 import subprocess
 from contextlib import closing, suppress
@@ -90,3 +91,16 @@ def test_a_node_that_cannot_reach_the_store_saves_through_node_0(nodes, store, t
     nodes.proxy.fault = lambda *_: None
     assert [ended(node, 0) for node in nodes(max_steps=run["step"] + 2, extend=True)]
     assert stored_step(store) == run["step"] + 2
+
+
+@pytest.mark.thorough
+def test_node_0_stores_its_work_when_the_other_is_lost(nodes, store):
+    store.proxy.fault = lambda method, path: "fail" if "/checkpoints/" in path else None
+    first, second = nodes(parallel="ddp", max_steps=10**6, lease_timeout=600)
+    next(line for line in first.stdout if line.startswith("step 12/"))
+    second.kill()
+    next(line for line in first.stdout if "Waiting until" in line)
+    store.proxy.fault = lambda *_: None
+    ended(first, 1)
+    assert stored_step(store) >= 10
+    assert json.loads(store.read(f"{store.url}/run/.trainer.lease"))["seconds"] == 0

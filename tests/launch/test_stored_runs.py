@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -218,6 +219,10 @@ def test_prepare_export_and_sweep_write_to_a_store(
     assert contents(stored(f"{store.url}/exports")) == contents(tmp_path / "exports")
     taken = ("export", out, "--quantize=f32", "--out", f"{store.url}/exports/out-f16.gguf")
     assert "exists, with other content" in trainer(*taken, status=2).err
+    for own in ("model", "run"):
+        store.upload(out / "model" if own == "model" else out, source := f"{store.url}/{own}")
+        over = ("--format=hf", "--overwrite", "--out", source + "/model" * (own == "run"))
+        assert "belongs to a run" in trainer("export", source, *over, status=2).err
     tiny = ("--n-layer=1", "--n-head=1", "--n-embd=8", "--seq-len=8", "--max-steps=1")
     sweep = ("sweep", "gpt", "--vary=seed=1,2", "--data", data, *tiny, "--eval-iters=1")
     assert trainer(*sweep, "--out", f"{store.url}/sweep").out.count(f"{store.url}/sweep/") >= 4
@@ -266,7 +271,7 @@ def test_a_store_that_ignores_conditional_writes_is_refused(gpt, trainer, tmp_pa
         for name, value in server.variables.items():
             monkeypatch.setenv(name, value)
         url = f"s3://{stores.BUCKET}/run"
-        assert "ignores conditional writes" in gpt(out=url, status=2).err
+        assert "ignores or rejects conditional writes" in gpt(out=url, status=2).err
         assert server.objects(url) == {}
         tokens = server.upload(tmp_path / "data", f"s3://{stores.BUCKET}/tokens")
         gpt(data=tokens, **SHORT)  # which needs none
@@ -296,7 +301,7 @@ def test_an_outage_does_not_stop_training(gpt, url, store, stored, out, meddling
 
 @pytest.mark.parametrize("ending", ["finish", thorough("stop")])
 def test_work_that_cannot_be_stored_is_exit_1_and_is_stored_later(
-    gpt, url, store, stored, out, meddling, ending
+    gpt, url, store, stored, out, meddling, monkeypatch, ending
 ):
     stop = meddling(2, lambda: setattr(store.proxy, "fault", lambda *_: "fail"))
     limits = {"store_timeout": 1, "lease_timeout": 600}
@@ -305,11 +310,66 @@ def test_work_that_cannot_be_stored_is_exit_1_and_is_stored_later(
     said = gpt(out=url, **SHORT, **limits, stop=stop, status=1).err
     folder = re.search(r"It is in (\S+), which", said)[1]
     assert verify(Path(folder, "checkpoints/step-00000002")).progress.step == 2
+    store.proxy.fault = lambda method, path: "fail" if "uploads" in path else None
+    with monkeypatch.context() as hasty:  # a try that fails after it has taken the lease
+        hasty.setattr("trainer.runs.stored.mirror.PATIENCE", 0)
+        gpt(out=url, **SHORT, **limits, status=1)
     store.proxy.fault = lambda *_: None
     said = gpt(out=url, **SHORT, **limits)  # with no wait for its own lease
     assert "finished already" in said.err if ending == "finish" else "from step 3" in said.out
     gpt(**SHORT)
     assert outcome(stored()) == outcome(out)
+
+
+@pytest.fixture
+def failed(gpt, url, meddling):
+    """A run that has stored step 4, and left its working folder as a kill would."""
+
+    def fail():
+        raise OSError(5, "Input/output error")
+
+    gpt(out=url, stop=meddling(5, fail), status=1)
+    return places.working_folder(url)
+
+
+def test_freeing_the_local_disk_deletes_nothing_in_the_store(gpt, url, failed):
+    for name in ("checkpoints", "best"):
+        shutil.rmtree(failed / name)
+    (failed / "run.json").touch()
+    assert "from step 4" in gpt(out=url).out
+
+
+def test_unstored_work_is_set_aside_if_the_store_has_changed(gpt, url, store, failed):
+    shutil.copytree(failed / "checkpoints/step-00000004", failed / "checkpoints/step-00000005")
+    for name in store.objects(url):
+        store.delete(f"{url}/{name}")
+    said = gpt(out=url, **SHORT)
+    aside = re.search(r"never stored is now in (\S+)\.\n", said.err)[1]
+    assert (checkpoint_steps(Path(aside)), "from step" in said.out) == ([4, 5], False)
+
+
+def test_what_is_left_of_a_run_is_not_deleted(gpt, trainer, url, store):
+    gpt(out=url, **SHORT)
+    for name in store.objects(url):
+        if not name.startswith(("best/", ".")):
+            store.delete(f"{url}/{name}")
+    assert "no readable run.json" in gpt(out=url, **SHORT, status=2).err
+    trainer("sample", f"{url}/best", "--max-new-tokens=1")
+
+
+def test_a_run_inside_its_data_and_a_catalogue_go_on_anywhere(
+    tune, trainer, store, records, after_step, new_machine
+):
+    data = store.upload(records, f"{store.url}/chat.jsonl").rpartition("/")[0]
+    store.write(f"{data}/held/v.jsonl", json.dumps(questions(1, 50)[0]).encode())
+    store.write(f"{data}/adapters.yaml", b"chat:\n  val_data: held/v.jsonl\n")
+    tune("chat", pipeline="lora", data=data, out=f"{data}/runs", max_steps=1)
+    new_machine()
+    assert trainer("eval", f"{data}/runs/chat", "--json").json["loss"] > 0
+    store.delete(f"{data}/adapters.yaml")
+    tune(data=data, out=f"{data}/run", stop=after_step(1), status=75, max_steps=2)
+    new_machine()
+    assert "from step 1" in tune(data=data, out=f"{data}/run", max_steps=2).out
 
 
 def test_a_restart_goes_on_in_the_store_and_overwrites_once(gpt, url, stored, out, meddling):

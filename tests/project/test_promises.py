@@ -53,6 +53,15 @@ def test_a_stored_run_opens_and_resumes(trainer, stored, release, name):
     assert (manifest(run)["step"], manifest(run)["origins"][0]["step"]) == (7, 6)
 
 
+def test_a_stored_checkpoint_in_shards_opens_and_resumes(trainer, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "format-2", tmp_path / "stored"))
+    saved = "gpt-sharded/checkpoints/step-00000004"
+    trainer("sample", saved, "--prompt=the", "--max-new-tokens=2")
+    trainer("gpt", "--extend", saved, "--out=again", "--processes=1")
+    losses = [lines(folder / run / "metrics.jsonl")[-1]["loss"] for run in ("gpt-sharded", "again")]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
 @pytest.mark.parametrize(
     "file",
     [

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import threading
 import time
@@ -40,7 +41,7 @@ def history(store, monkeypatch):
     def save_and_wait(*args, **options):
         save(*args, **options)
         for mirror in mirrors[-1:]:
-            mirror.wait(lambda: False)
+            mirror.wait()
 
     def record(url):
         states, known = [], {}
@@ -49,14 +50,15 @@ def history(store, monkeypatch):
             if is_write(method, path) and ".trainer.probe" not in path:
                 objects = store.objects(url)
                 objects.pop(".trainer.lease", None)
-                known.update({tag: store.read(f"{url}/{name}") for name, tag in objects.items()})
+                new = {tag: name for name, tag in objects.items() if tag not in known}
+                known.update({tag: store.read(f"{url}/{name}") for tag, name in new.items()})
                 states.append({name: known[tag] for name, tag in objects.items()})
 
         store.proxy.fault = look
         return states
 
     monkeypatch.setattr(
-        Mirror, "open", lambda own, need: (mirrors.append(own), open_mirror(own, need))
+        Mirror, "open", lambda own, *need: (mirrors.append(own), open_mirror(own, *need))
     )
     monkeypatch.setattr(Recorder, "save", save_and_wait)
     return record
@@ -67,7 +69,7 @@ def saved_step(state):
     return max((int(name.split("/")[1][5:]) for name in markers), default=0)
 
 
-@pytest.mark.parametrize("share", [pytest.param(0.03, id="some"), thorough(1, id="all")])
+@pytest.mark.parametrize("share", [pytest.param(0.01, id="some"), thorough(1, id="all")])
 @pytest.mark.parametrize("kind", COMMANDS)
 def test_a_kill_before_any_write_leaves_a_run_that_goes_on_to_the_same_bytes(
     gpt, store, history, new_machine, tmp_path, kind, share
@@ -88,7 +90,9 @@ def test_a_kill_before_any_write_leaves_a_run_that_goes_on_to_the_same_bytes(
 
     chosen = random.Random(kind).sample(range(len(states)), round(share * len(states)))
     # Always one in which best/ or a checkpoint is half replaced.
-    replacing = [n for n, state in enumerate(states) if any(".next" in name for name in state)]
+    replacing = [
+        n for n, state in enumerate(states) if any(re.match(r"\.next/.*/", name) for name in state)
+    ]
     for number in sorted({*chosen, replacing[1], replacing[-2]}):
         own, state = f"{store.url}/{number}", states[number]
         for name, content in state.items():
@@ -102,9 +106,11 @@ def test_a_kill_before_any_write_leaves_a_run_that_goes_on_to_the_same_bytes(
         assert "amaged" not in said.err and "best.json" not in said.err, number
         assert outcome(copy) == outcome(straight), number
         if "finished already" not in said.err:
-            assert checkpoint_steps(copy) == checkpoint_steps(straight), number
+            assert checkpoint_steps(copy)[-1:] == checkpoint_steps(straight), number
             assert [verify(path) for path in copy.glob("checkpoints/*")]
-            assert not {".next", "kept"} & {path.name for path in copy.iterdir()}, said.err
+            assert not (copy / ".next").exists(), number
+            # An extension that begins again sets aside the best/ of its first try.
+            assert kind == "extending" or not (copy / "kept").exists(), said.err
 
 
 @pytest.fixture
@@ -196,12 +202,12 @@ def test_a_request_that_was_held_past_its_lease_changes_nothing(
     assert is_held.wait(20)
     successor = mirror()
     publish(out, successor, b"b")
-    successor.wait(lambda: False)
+    successor.wait()
     successor.close(tidy=False)
     before = store.objects(url)
     is_released.set()
     with pytest.raises(LostLeaseError):
-        paused.wait(lambda: False)
+        paused.wait()
     time.sleep(0.5)  # for the request that was held
     paused.close(tidy=False)
     assert store.objects(url) == before

@@ -69,7 +69,6 @@ def divide(sizes: Mapping[str, int], loads: list[int]) -> list[list[str]]:
 
 class ShardedState(StreamedState):
     _store_has_failed = False
-    _finishing: threading.Thread | None = None
 
     def on_rank_zero(self, record: Callable[[], object]) -> None:
         """Call `record` on rank 0, while the other ranks do their part whenever it saves."""
@@ -79,13 +78,10 @@ class ShardedState(StreamedState):
             self._group.broadcast(None)
             return
         while (request := self._group.broadcast(cast(_Request | None, None))) is not None:
-            if self._finishing:
-                self._finishing.join()
             if request.folder is None:
                 self._save_result(None)
             elif (saving := self._save_shards(request)).is_deferred:
-                self._finishing = threading.Thread(target=saving.finish, daemon=True)
-                self._finishing.start()
+                threading.Thread(target=saving.finish, daemon=True).start()  # rank 0 awaits it
             else:
                 saving.finish()
 

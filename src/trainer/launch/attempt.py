@@ -58,9 +58,11 @@ class Attempt:
         if not is_url(given.settings.out):
             self._run(given, found, ceiling)
             return
-        with mirroring(given.settings, self.stop):
+        with mirroring(given.settings, self.stop) as mirror:
             try:
-                self._run(given, FoundRun.read(self.folder, lock=True), ceiling)
+                found = FoundRun.read(self.folder, lock=True)
+                found = dataclasses.replace(found, has_lock_file=mirror.has_lock_file)
+                self._run(given, found, ceiling)
             finally:
                 self.folder.lock.release()
 

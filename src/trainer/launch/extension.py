@@ -17,7 +17,7 @@ from trainer.runs.folder import RunFolder, find_checkpoint
 from trainer.runs.manifest import Manifest
 from trainer.runs.start import Start
 from trainer.runs.stored.download import Need
-from trainer.runs.stored.reading import fetch_run, fetch_saved
+from trainer.runs.stored.reading import fetch_saved, records_of
 from trainer.settings.declare import Kind
 from trainer.settings.layers import Resolved
 from trainer.settings.preferences import PreferenceSettings
@@ -25,7 +25,6 @@ from trainer.settings.records import EpochSettings
 from trainer.settings.rewards import matching_rewards, refuse_unnamed_rewards
 from trainer.settings.scoring import names_code
 from trainer.settings.training import TrainSettings
-from trainer.settings.urls import is_url
 
 _NEVER_FROM_THE_RUN = (
     # What this command does, and where.
@@ -59,7 +58,7 @@ def with_settings_of_run(given: Resolved[TrainSettings]) -> Resolved[TrainSettin
 
 
 def _manifest_in(place: str) -> Manifest | None:
-    path = fetch_run(place, Need.MANIFEST) if is_url(place) else Path(place)
+    path = records_of(place, Need.MANIFEST)
     return RunFolder(path).read_manifest(lambda _: None)  # the launch reports any damage
 
 

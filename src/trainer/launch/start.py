@@ -14,13 +14,13 @@ from trainer.launch.found import FoundRun
 from trainer.launch.inputs import Expected
 from trainer.launch.places import out_folder
 from trainer.launch.restarts import with_restarts
-from trainer.launch.stored_run import need_of
+from trainer.launch.stored_run import need_of, storing_what_is_left
 from trainer.launch.torchrun import count_processes, run_under_torchrun
 from trainer.pipelines.pipeline import Pipeline
 from trainer.progress import Display
 from trainer.runs.folder import RunFolder
 from trainer.runs.stored.download import Need
-from trainer.runs.stored.reading import fetch_run
+from trainer.runs.stored.reading import fetch_run, records_of
 from trainer.settings.layers import Resolved
 from trainer.settings.sources import paths_of
 from trainer.settings.stream import SegmentSettings
@@ -48,12 +48,24 @@ def launch(
         trains_here = group.size == 1 and is_pinned_in_time
         if not trains_here:
             folder.lock.release()  # for rank 0, which is another process
-            attempt = partial(run_under_torchrun, group.local_size, stop, expected)
+            attempt = partial(_under_torchrun, group.local_size, stop, expected)
         _limit_segments(resolved.settings, stop)
         with folder.lock.watching():
             with_restarts(attempt, resolved, found, stop, display, lock=trains_here)
     finally:
         folder.lock.release()
+
+
+def _under_torchrun(
+    processes: int,
+    stop: StopRequest,
+    expected: Expected | None,
+    resolved: Resolved[TrainSettings],
+    found: FoundRun,
+    ceiling: int | None,
+) -> None:
+    with storing_what_is_left(resolved.settings, stop):
+        run_under_torchrun(processes, stop, expected, resolved, found, ceiling)
 
 
 def run_as_rank(
@@ -102,7 +114,10 @@ def look_at_run(settings: TrainSettings) -> FoundRun:
     """Read the run in --out with no lock. One in a store is read again under its lease."""
     if not is_url(settings.out):
         return FoundRun.read(RunFolder(Path(settings.out)), lock=False)
-    copy = fetch_run(settings.out, need_of(settings) if settings.dry_run else Need.MANIFEST)
+    if settings.dry_run:
+        copy = fetch_run(settings.out, *need_of(settings))
+    else:
+        copy = records_of(settings.out, Need.MANIFEST)
     found = FoundRun.read(RunFolder(copy), lock=False)
     return dataclasses.replace(found, folder=RunFolder(out_folder(settings)))
 

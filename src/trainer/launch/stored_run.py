@@ -5,26 +5,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainer.errors import InputError, Stopped, TrainerError
+from trainer.errors import InputError, LastingError, NotStoredError, Stopped, TrainerError
 from trainer.host.signals import StopRequest
 from trainer.runs.folder import MANIFEST
 from trainer.runs.stored.download import Need
+from trainer.runs.stored.layout import CHECKPOINTS
 from trainer.runs.stored.mirror import Mirror
 from trainer.settings.training import TrainSettings
-from trainer.settings.urls import key_below
+from trainer.settings.urls import is_url, key_below
 from trainer.storage.ephemeral import over_limit
 
 log = logging.getLogger(__name__)
 
 
-def need_of(settings: TrainSettings) -> Need:
-    """How much of the run in --out this command may read or move."""
-    is_inside = key_below(str(settings.resume), settings.out) is not None
-    return Need.ALL if is_inside else Need.RESUME
+def need_of(settings: TrainSettings) -> tuple[Need, str | None]:
+    """How much of the run in --out this command may read or move, and the part that it names."""
+    part = key_below(str(settings.resume), settings.out)
+    goes_back = part is not None and (part not in ("", CHECKPOINTS) or settings.reset_step)
+    return Need.ALL if goes_back else Need.RESUME, part
 
 
 @contextmanager
-def mirroring(settings: TrainSettings, stop: StopRequest) -> Iterator[None]:
+def mirroring(settings: TrainSettings, stop: StopRequest) -> Iterator[Mirror]:
     """A context in which the working folder stands for --out.
 
     However it ends, the store then has the run's work, or the error says that it has not.
@@ -53,8 +55,8 @@ def mirroring(settings: TrainSettings, stop: StopRequest) -> Iterator[None]:
     ending: BaseException | None = None
     try:
         with stop.at_once(on_stop_at_once):
-            mirror.open(need_of(settings))
-            yield
+            mirror.open(*need_of(settings))
+            yield mirror
     except (Exception, Stopped) as error:
         ending = error
     # After a failure the files stay, for a restart.
@@ -63,8 +65,27 @@ def mirroring(settings: TrainSettings, stop: StopRequest) -> Iterator[None]:
         try:
             store_and_close(tidy=is_over)
         except TrainerError:
-            if not (is_over or mirror.has_ended_the_run):
+            if not (is_over or mirror.has_ended_the_run or isinstance(ending, NotStoredError)):
                 log.error("%s", ending)
             raise
     if ending:
         raise ending
+
+
+@contextmanager
+def storing_what_is_left(settings: TrainSettings, stop: StopRequest) -> Iterator[None]:
+    """A context for the launcher of several processes, which all end at once if one is lost."""
+    try:
+        yield
+    except (InputError, LastingError):
+        raise  # rank 0 has ended in order
+    except TrainerError:
+        if is_url(settings.out) and settings.node_rank == 0:
+            mirror = Mirror(settings.out, settings.lease_timeout, settings.store_timeout)
+            with stop.when_checked():
+                try:
+                    if mirror.may_be_ahead:
+                        mirror.take_over()
+                finally:
+                    mirror.close(tidy=False)
+        raise

@@ -18,7 +18,7 @@ from trainer.settings.catalogue import CatalogueEntry, read_catalogue
 from trainer.settings.files import EXAMPLE_CATALOGUE, Entry
 from trainer.settings.layers import Resolved
 from trainer.settings.scoring import names_code
-from trainer.settings.sources import paths_of
+from trainer.settings.sources import paths_of, with_paths
 from trainer.settings.urls import joined
 from trainer.storage.objects.places import as_urls, local_path
 from trainer.storage.volumes import data_remedy
@@ -78,6 +78,11 @@ class Family:
                 f"{name}: a metric of your own runs code, so it cannot be set in a catalogue.",
                 "Pass it as --metric.",
             )
+        given = resolved.settings.as_dict()
+        for key in ("val_data", "model", "base_model"):  # which lie beside a catalogue in a store
+            if resolved.sources[key] == "catalogue" and given[key]:
+                paths = [as_urls(path) for path in paths_of(given[key])]
+                resolved = resolved.changed("catalogue", **{key: with_paths(given[key], paths)})
         file, out = as_urls(str(self.file_of(name))), joined(self._out, name)
         return resolved.changed("catalogue", adapter=name, data=file, out=out, all=False)
 

@@ -30,6 +30,7 @@ from trainer.progress import Display
 from trainer.reporting.card import merged_card
 from trainer.runs.checkpoints import WEIGHTS
 from trainer.runs.folder import ADAPTER_CONFIG, CARD, MANIFEST, export_name, run_that_owns
+from trainer.runs.stored.reading import run_around
 from trainer.settings.tools import ExportSettings
 from trainer.settings.training import ADAPTER_TYPES
 from trainer.settings.urls import is_url
@@ -73,13 +74,26 @@ def _export_to_store(
     url, file = settings.out, ""
     if settings.format == "gguf" and url.endswith(".gguf"):
         url, _, file = url.rpartition("/")
+    if settings.format == "hf":
+        saved = SavedModel(name, settings)
+        sources = [source.name for source in (saved.source, saved.adapter) if source]
+        if url.rstrip("/") in sources or run_around(url):
+            raise _taken(url)
 
     def may_replace(own: str) -> bool:
         ending = file or f"-{settings.quantize or 'f16'}.gguf"
         return settings.format == "hf" or own.endswith((ending, MODELFILE))
 
     with writing_to(url, may_replace, "config.json".__eq__) as folder:
-        return export(name, dataclasses.replace(settings, out=str(folder / file)), stop, display)
+        facts = export(name, dataclasses.replace(settings, out=str(folder / file)), stop, display)
+        stop.how_to_continue = "Give the same command again to upload all of it."
+    return facts
+
+
+def _taken(out: object) -> InputError:
+    return InputError(
+        f"--out {out} belongs to a run, an adapter or the model itself.", "Choose a new folder."
+    )
 
 
 class Export:
@@ -197,10 +211,7 @@ class Export:
         ]
         is_taken = any((out / name).exists() for name in (MANIFEST, ADAPTER_CONFIG))
         if is_taken or out.resolve() in sources or run_that_owns(out):
-            raise InputError(
-                f"--out {out} belongs to a run, an adapter or the model itself.",
-                "Choose a new folder.",
-            )
+            raise _taken(out)
         return out
 
 

@@ -45,9 +45,8 @@ class Download:
         }
         saved = (folder for folder in self._marked if folder.startswith(CHECKPOINTS))
         self._checkpoints = sorted(saved, key=layout.step_of, reverse=True)
-        has_work = MANIFEST in self.objects or self._checkpoints or MODEL in self._marked
-        # A first upload that was killed may have left only logs, or half a checkpoint.
-        self.is_abandoned = LOCK in self.objects and not has_work
+        has_work = MANIFEST in self.objects or self._checkpoints
+        self.is_abandoned = layout.BEGUN in self.objects and not has_work
 
     def run(self, need: Need, part: str | None = None) -> None:
         """Download what is needed, and also the checkpoint or model that `part` names."""
@@ -80,6 +79,8 @@ class Download:
             is_needed = need is Need.ALL or (need is Need.RESULTS and is_result)
             if is_needed or folder == part or (goes_on and folder == BEST):
                 self._whole(folder)
+        if part and part.startswith(f"{kept.FOLDER}/"):
+            self._get(lambda name: name.startswith(f"{part}/"))
         if goes_on or need is Need.RESULTS:
             self._get(layout.is_export)
         if goes_on:

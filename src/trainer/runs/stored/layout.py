@@ -11,6 +11,7 @@ from trainer.runs.results import BEST_RECORD, MODEL, SEGMENT_RECORD
 BEST, CHECKPOINTS, SEGMENTS = "best", "checkpoints", "segments"
 # While a folder is replaced, this holds what a kill in between would leave out of it.
 NEXT = ".next"
+BEGUN = f"{NEXT}/begun"  # stands in for run.json, until a first upload has got as far as that
 TRACKERS = ("tensorboard", "wandb")
 EVENTS = "events.jsonl"
 RECORDS = (MANIFEST, EVENTS, "metrics.jsonl", ".readings.jsonl", "report.html")

@@ -23,16 +23,16 @@ _PART = re.compile(
 _NEVER_READ = (".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".tflite")
 
 
-def fetch_run(url: str, need: Need, part: str | None = None) -> Path:
+def fetch_run(url: str, need: Need, part: str | None = None, tree: str = places.INPUTS) -> Path:
     """Download what is needed of a run. Where there is none, the folder is empty or absent."""
-    with copies_of_input(url) as copies:
+    with copies_of_input(url, tree) as copies:
         while_unchanged(lambda: Download(copies).run(need, part), url)
         return copies.folder
 
 
-def records_of(place: str) -> Path:
+def records_of(place: str, need: Need = Need.RECORDS) -> Path:
     """A folder with the manifest and the logs of the run at a path or a URL, if there is one."""
-    return fetch_run(place, Need.RECORDS) if is_url(place) else Path(place)
+    return fetch_run(place, need, tree=places.RECORDS) if is_url(place) else Path(place)
 
 
 def fetch_saved(place: str, need: Need) -> Path:

@@ -41,7 +41,9 @@ class _Open(NamedTuple):
 
 
 class Uploader:
-    def __init__(self, copies: Copies, writer: Writer) -> None:
+    def __init__(self, copies: Copies, writer: Writer, *, is_live: bool) -> None:
+        """Unless its run `is_live`, what the folder lacks may have been deleted by hand."""
+        self._is_live = is_live
         self._copies, self._writer, self._path = copies, writer, copies.folder
         self._stored_run: str | None = None
         if MANIFEST in writer.objects:
@@ -58,7 +60,8 @@ class Uploader:
                 self._put(name, opened[name])
         self._delete(f"{NEXT}/{name}" for name in download.from_next)
         if download.is_abandoned:
-            self._delete(name for name in self._writer.objects if self._is_ours(name))
+            objects = self._writer.objects
+            self._delete(name for name in objects if self._is_ours(name) or name in layout.RECORDS)
 
     def catch_up(self, is_overtaken: Callable[[], bool]) -> bool:
         """Upload what has changed. Returns False if the folder changed too much meanwhile.
@@ -79,6 +82,8 @@ class Uploader:
             self._put_files(self._files_below(kept.FOLDER))
             if run.get("run_id") != self._stored_run:
                 self._begin_anew(manifest, run, gone)
+            if not (self._is_live and saved):
+                gone = [name for name in gone if self._is_live and CHECKPOINTS not in name]
             for folder in (BEST, *segments):
                 self._put_folder(folder)
             self._put_files(self._loose_files(exports=False))
@@ -88,7 +93,7 @@ class Uploader:
                 self._put_folder(MODEL)
             self._put_files(self._loose_files(exports=True))
             self._put_changed(MANIFEST, manifest)
-            self._stored_run = run.get("run_id")
+            self._delete([layout.BEGUN])
         for folder in saved[1:]:
             if not is_overtaken():
                 self._put_folder(folder)
@@ -118,11 +123,14 @@ class Uploader:
             if self._stored_run and name != LOCK and not copies.is_copy(name, version)
             if copies.is_noted(name) or self._is_ours(name)
         ]
-        self._delete([*gone, *replaced])
+        self._delete([*(gone if self._is_live or self._stored_run else ()), *replaced])
         gone.clear()  # the new run may write the same names
-        self._put_files([LOCK])
+        if LOCK not in objects:
+            self._writer.put(LOCK, b"")
         if run.get("checkpoint_step") is None:
             self._put(MANIFEST, manifest)
+        elif MANIFEST not in objects:
+            self._writer.put(layout.BEGUN, b"")
         self._stored_run = run.get("run_id")
 
     def _gone(self) -> list[str]:
@@ -163,6 +171,8 @@ class Uploader:
             checksums = _checksums(folder, _parsed(opened[marker].content()))
             listed |= checksums.keys()
             if absent := sorted(listed - opened.keys() - writer.objects.keys()):
+                if not self._is_live:
+                    return
                 raise TrainerError(f"{absent[0]} is neither in the store nor on this machine.")
             stored = _checksums(folder, self._stored_json(marker))
             for name in [name for name in changed if name in writer.objects]:
@@ -225,7 +235,9 @@ class Uploader:
 
     def _loose_files(self, *, exports: bool) -> list[str]:
         """The exports, or else the logs and all other files outside the folders of weights."""
-        names = sorted(path.name for path in self._path.glob("*") if path.name != MANIFEST)
+        names = sorted(
+            path.name for path in self._path.glob("*") if path.name not in (MANIFEST, LOCK)
+        )
         names = [name for name in names if layout.is_of_run(name)]
         tracked = [name for folder in layout.TRACKERS for name in self._files_below(folder)]
         return [name for name in (*names, *tracked) if layout.is_export(name) == exports]

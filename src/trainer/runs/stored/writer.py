@@ -103,10 +103,14 @@ class Writer:
         raise ClosedError
 
     def _put(self, name: str, content: bytes) -> Version:
-        self.has_written, known = True, self.objects.get(name)
-        while True:
-            self._lease.require()
-            with suppress(ConflictError):
-                return self.store.write(name, content, known)
-            # It was our own write, whose answer was lost, or one from before this lease.
-            known = self.store.stat(name)
+        self.has_written = True
+        with suppress(ConflictError):
+            return self._put_over(self.objects.get(name), name, content)
+        # It met our own write, whose answer was lost, or one from before this lease.
+        with suppress(ConflictError):
+            return self._put_over(self.store.stat(name), name, content)
+        raise StoreError(f"The store of {self.store.url} rejects a conditional write of {name}.")
+
+    def _put_over(self, known: Version | None, name: str, content: bytes) -> Version:
+        self._lease.require()
+        return self.store.write(name, content, known)

@@ -3,10 +3,10 @@
 import json
 import logging
 import os
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,13 +35,13 @@ log = logging.getLogger(__name__)
 
 
 class Copies:
-    def __init__(self, store: Store, folder: Path, notes: Path, patience: float = PATIENCE) -> None:
-        self.store, self.folder, self.patience = store, folder, patience
+    def __init__(self, store: Store, folder: Path, notes: Path) -> None:
+        self.store, self.folder = store, folder
         self._notes = notes
         self._read: dict[str, Any] = {}
 
     def list(self, folder: str = "") -> dict[str, Version]:
-        return retrying(partial(self.store.list, folder), self.patience)
+        return retrying(partial(self.store.list, folder), PATIENCE)
 
     def note(self, name: str, status: os.stat_result, version: Version) -> None:
         """Note that the file, as `status` describes it, has the content of that version."""
@@ -61,10 +61,14 @@ class Copies:
         """Whether the file is as it was when it was last downloaded or uploaded."""
         return bool(self._noted(name).get("file") == _identity(status))
 
+    def was_copy(self, name: str, version: Version | None) -> bool:
+        """Whether that is the version that was last downloaded or uploaded."""
+        return version is not None and self._noted(name).get("etag") == version.etag
+
     def is_copy(self, name: str, version: Version | None) -> bool:
         with suppress(OSError):
-            is_same = version is not None and self._noted(name).get("etag") == version.etag
-            return is_same and self.is_unchanged(name, (self.folder / name).stat())
+            status = (self.folder / name).stat()
+            return self.was_copy(name, version) and self.is_unchanged(name, status)
         return False
 
     def remove_outdated(
@@ -108,7 +112,7 @@ class Copies:
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with files.writing_file(path) as unfinished, unfinished.open("wb") as file:
-            self.store.download(name, version, file, self.patience)
+            self.store.download(name, version, file, PATIENCE)
         self.note(name, path.stat(), version)
 
     def _noted(self, name: str) -> Any:
@@ -127,11 +131,11 @@ def _identity(status: os.stat_result) -> list[int]:
 
 
 @contextmanager
-def copies_of_input(url: str) -> Iterator[Copies]:
+def copies_of_input(url: str, tree: str = places.INPUTS) -> Iterator[Copies]:
     """The cached copies of an input. Other processes that want its bucket wait meanwhile."""
     store, notes = Store(url), places.root() / "notes"
-    with files.sole_writer(notes / f"{store.scheme}-{store.bucket}"):
-        yield Copies(store, places.local_copy(url), notes)
+    with files.sole_writer(notes / f"{tree}-{store.scheme}-{store.bucket}"):
+        yield Copies(store, places.local_copy(url, tree), notes)
 
 
 def while_unchanged(read: Callable[[], T], url: str) -> T:
@@ -184,11 +188,12 @@ def writing_to(
 
     It starts with those of the URL's own objects that the block `may_replace`.
     """
-    store = Store(url)
-    places.root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="out-", dir=places.root()) as temporary:
-        folder = Path(temporary, *split_url(url))
-        copies = Copies(store, folder, Path(temporary, "notes"))
+    store, place = Store(url), places.output_place(url)
+    with files.sole_writer(place), ExitStack() as stack:
+        stack.callback(shutil.rmtree, place / store.scheme, ignore_errors=True)
+        shutil.rmtree(place / store.scheme, ignore_errors=True)  # what a kill has left
+        folder = place.joinpath(*split_url(url))
+        copies = Copies(store, folder, place / "notes")
         before = {name: own for name, own in copies.list().items() if "/" not in name}
         before = {name: own for name, own in before.items() if may_replace(name)}
         while_unchanged(partial(copies.download, before), url)

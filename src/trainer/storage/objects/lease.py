@@ -131,7 +131,9 @@ class Lease:
         with self._writing:
             if seconds and self._closed.is_set():
                 return
-            while not self.is_lost:
+            for _ in range(2):
+                if self.is_lost:
+                    break
                 self._writes += 1  # an ETag follows from the content
                 content = {"holder": self.holder, "seconds": seconds, "writes": self._writes}
                 with suppress(ConflictError):
@@ -142,4 +144,6 @@ class Lease:
                 found = _Found.read(self._store)
                 self.is_lost = found is None or found.holder != self.holder
                 self._version = found.version if found else None
-        raise LostLeaseError(self._store.url)
+        if self.is_lost:
+            raise LostLeaseError(self._store.url)
+        raise StoreError(f"The store of {self._store.url} rejects the lease's conditional writes.")

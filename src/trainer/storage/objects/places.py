@@ -10,7 +10,9 @@ from trainer.settings.urls import SCHEMES, is_url, split_url
 from trainer.storage.files import sha256_json
 from trainer.storage.volumes import STORES, is_mounted, lasting_cache
 
-_INPUTS = "inputs"
+# Records have a tree of their own, so that reading them never waits for a long download.
+INPUTS, RECORDS = "inputs", "records"
+_BELOW_ROOT = rf"/(?:{INPUTS}|{RECORDS}|(?:run|out)-\w+)/({'|'.join(SCHEMES)})/"
 _in_use: set[Path] = set()
 
 
@@ -32,14 +34,19 @@ def root() -> Path:
     return folder
 
 
-def local_copy(url: str) -> Path:
+def local_copy(url: str, tree: str = INPUTS) -> Path:
     """Where an input is downloaded to."""
-    return root().joinpath(_INPUTS, *_parts(url))
+    return root().joinpath(tree, *_parts(url))
 
 
 def working_place(url: str) -> Path:
     """The folder that holds a run's working folder, and the notes on it."""
     return root() / f"run-{sha256_json(_parts(url))[:16]}"
+
+
+def output_place(url: str) -> Path:
+    """The folder in which a command that does not train prepares what it will upload."""
+    return root() / f"out-{sha256_json(_parts(url))[:16]}"
 
 
 def working_folder(url: str) -> Path:
@@ -55,8 +62,7 @@ def local_path(place: str) -> Path:
 def as_urls(text: str) -> str:
     """The text with each path of a local copy replaced by its URL."""
     for folder in list(_in_use):
-        copy = rf"{re.escape(str(folder))}/(?:{_INPUTS}|(?:run|out)-\w+)/({'|'.join(SCHEMES)})/"
-        text = re.sub(copy, r"\1://", text)
+        text = re.sub(re.escape(str(folder)) + _BELOW_ROOT, r"\1://", text)
     return text
 
 

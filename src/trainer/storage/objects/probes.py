@@ -36,10 +36,10 @@ def require_conditional_writes(store: Store, patience: float) -> datetime | None
     is_taken(None)
     try:
         version = retrying(partial(store.stat, name), patience)
-        if is_taken(None) or is_taken(Version('"0"', 0, "1")):
+        if is_taken(None) or is_taken(Version('"0"', 0, "1")) or not is_taken(version):
             raise InputError(
-                f"The store of {store.url} ignores conditional writes, so two runs could "
-                "overwrite each other there.",
+                f"The store of {store.url} ignores or rejects conditional writes, so two runs "
+                "could overwrite each other there.",
                 "Use a store that has them, or train on a disk and copy the run folder afterwards.",
             )
     finally:

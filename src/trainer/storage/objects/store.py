@@ -23,7 +23,7 @@ PART_BYTES = 8 << 20  # a larger file goes in several requests
 PATIENCE = 30.0  # seconds, for a store that a command has to read before it can begin
 _MOST_PARTS = 9_000  # S3 allows 10,000
 _PARTS_AT_ONCE = 6
-_SECONDS_A_REQUEST, _SECONDS_A_TRANSFER = 10.0, 60.0
+_LEAST_SECONDS, _SECONDS_A_REQUEST, _SECONDS_A_TRANSFER = 2.0, 10.0, 60.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _KEYS = {
     "s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION or AWS_ENDPOINT_URL",
@@ -61,18 +61,19 @@ class Store:
     """The objects below a URL, by their names relative to it."""
 
     def __init__(self, url: str, patience: float = math.inf) -> None:
-        """No request waits for more than a quarter of `patience`, in seconds."""
+        """A request times out early enough for several tries within `patience` seconds."""
         try:
             self.scheme, self.bucket, self._prefix = split_url(url)
         except ValueError as error:
             raise InputError(f"That must be {error}.") from None
         self.url = url.rstrip("/")
-        self.seconds_a_request = min(_SECONDS_A_REQUEST, patience / 4)
+        longest = max(_LEAST_SECONDS, patience / 4)
+        self.seconds_a_request = min(_SECONDS_A_REQUEST, longest)
         self.last_progress = time.monotonic()  # when a transfer last got further
         self._furthest: dict[str, int] = {}
         self.client = self._connect(self.seconds_a_request, retries=2)
         # If one part fails for good, the whole upload begins again.
-        self._for_transfers = self._connect(min(_SECONDS_A_TRANSFER, patience / 4), retries=10)
+        self._for_transfers = self._connect(min(_SECONDS_A_TRANSFER, longest), retries=10)
 
     def key(self, name: str) -> str:
         return "/".join(filter(None, (self._prefix, name)))
@@ -258,5 +259,5 @@ def _written(result: "PutResult", size: int) -> Version:
 
 
 def _quoted(etag: str | None) -> str:
-    """Some stores quote an ETag in a header, and not in a listing."""
-    return '"{}"'.format((etag or "").strip('"'))
+    """Some stores give an ETag no quotes in a listing, or call it weak if they compress."""
+    return '"{}"'.format((etag or "").removeprefix("W/").strip('"'))
