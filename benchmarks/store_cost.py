@@ -95,27 +95,30 @@ def shards(contest: Contest) -> None:
 
 
 def upload_memory(contest: Contest) -> None:
-    """Measure the peak memory of a process that uploads one file."""
+    """Measure the memory that the upload of one file adds to a process."""
     peaks = {}
     with serving(contest):
-        for mebibytes in (256, 1024, 4096):
+        for mebibytes in (256, 4096):
             with (path := contest.work / "file").open("wb") as file:
                 file.truncate(mebibytes << 20)
             ran = measure(sys.executable, __file__, "upload", path, "s3://bucket/uploads")
             peaks[f"for {mebibytes} MiB"] = int(ran.output) / 2**20
-    show("peak MiB", peaks)
+    show("added MiB", peaks)
     contest.aim(
         "the largest over the smallest", [*peaks.values()][-1] / min(peaks.values()), "<=", 1.2
     )
 
 
 def upload(path: Path, url: str) -> int:
-    from trainer.host.memory import peak_memory
+    from trainer.host.memory import forget_peak, peak_memory, resident_memory
     from trainer.storage.objects.store import Store
 
+    store = Store(url)
+    forget_peak()
+    before = resident_memory()
     with path.open("rb") as file:
-        Store(url).upload(path.name, file, path.stat().st_size)
-    print(peak_memory())
+        store.upload(path.name, file, path.stat().st_size)
+    print(peak_memory() - before)
     return 0
 
 

@@ -85,9 +85,7 @@ def _running(line, folder, port, prepare=lambda: None):
         while True:
             try:
                 prepare()
-                server.write(
-                    f"s3://{BUCKET}/ready", bytes(1 << 20)
-                )  # large enough to need a volume
+                server.write(f"s3://{BUCKET}/ready", b"ready")
                 break
             except (OSError, obstore.exceptions.BaseError):
                 is_hopeless = process.poll() is not None or time.monotonic() > deadline
@@ -122,10 +120,14 @@ def seaweedfs(folder):
         line += [f"-{name}.port={port}", f"-{name}.port.grpc={next(free)}"]
 
     def make_bucket():
-        url = f"http://127.0.0.1:{ports['filer']}/buckets/{BUCKET}/"
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        # The server makes no volume in its first 15 s, which would hold up a test's writes.
+        grow = f"http://127.0.0.1:{ports['master']}/vol/grow?collection={BUCKET}&count=7"
+        bucket = f"http://127.0.0.1:{ports['filer']}/buckets/{BUCKET}/"
+        socket.create_connection(("127.0.0.1", ports["s3"])).close()
+        direct.open(grow, timeout=30).close()
         with contextlib.suppress(urllib.error.HTTPError):
-            direct.open(urllib.request.Request(url, method="POST"), timeout=5).close()
+            direct.open(urllib.request.Request(bucket, method="POST"), timeout=30).close()
 
     return _running(line, folder, ports["s3"], make_bucket)
 
