@@ -10,12 +10,14 @@ from typing import TypeVar
 import click
 
 from trainer.cli.completion import among
+from trainer.cli.convert import convert_command
 from trainer.cli.display import write_data, write_facts, write_result
 from trainer.cli.inspection import describe
 from trainer.cli.options import SettingsCommand, path_argument, repeated_flags, with_example
 from trainer.cli.output import Output
 from trainer.cli.pipeline_command import pipeline_command
 from trainer.cli.presets import list_presets
+from trainer.cli.push import push_command
 from trainer.cli.scores import with_scores_in_words
 from trainer.errors import InputError
 from trainer.host.libraries import set_up_libraries
@@ -115,6 +117,7 @@ class Commands:
                     "trainer inspect questions.csv --model Qwen/Qwen3-0.6B",
                 ),
             ),
+            convert_command(),
             SettingsCommand(
                 "k8s",
                 JobSettings,
@@ -174,6 +177,7 @@ class Commands:
                     "trainer export runs/chats --merge --quantize q4_0 --out chats.gguf",
                 ),
             ),
+            push_command(self._stop, self._output),
             SettingsCommand(
                 "reproduce",
                 ReproduceSettings,

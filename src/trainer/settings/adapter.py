@@ -7,7 +7,8 @@ from typing import ClassVar
 from trainer.errors import InputError
 from trainer.settings import values as v
 from trainer.settings.declare import Derived, Kind, Settings, When, setting, when_set_to
-from trainer.settings.training import ADAPTER_TYPES, TrainSettings
+from trainer.settings.reporting import ADAPTER_TYPES
+from trainer.settings.training import TrainSettings
 from trainer.settings.versions import revised
 
 ADAPTER_SHAPE = (

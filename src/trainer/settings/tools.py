@@ -13,10 +13,11 @@ from trainer.settings.custom import FACTORY, FactorySettings
 from trainer.settings.declare import Kind, Settings, When, setting
 from trainer.settings.image import volume
 from trainer.settings.records import HubSettings, PreferenceFieldSettings
+from trainer.settings.reporting import QUANTIZE
 from trainer.settings.scoring import METRICS, AnswerSettings
 from trainer.settings.sources import SOURCES, Sources
 from trainer.settings.text import TextSettings
-from trainer.settings.training import QUANTIZE, MemorySettings
+from trainer.settings.training import MemorySettings
 
 _WHEN_SAMPLING = When(lambda s: s["temperature"] > 0, "with a --temperature above 0")
 

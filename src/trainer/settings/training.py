@@ -23,12 +23,10 @@ from trainer.settings.declare import (
 from trainer.settings.files import hardware_profiles
 from trainer.settings.image import image_name, volume
 from trainer.settings.processes import ProcessSettings
+from trainer.settings.reporting import ReportSettings
 from trainer.settings.scoring import deciding_early_stop, names_code
 from trainer.settings.sources import SOURCES, Sources, given_sources
 
-WEIGHT_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0")
-ADAPTER_TYPES = ("f16", "f32")
-QUANTIZE = v.choice(*WEIGHT_TYPES)
 EFFECTIVE_BATCH = "batch_size x grad_accum"  # its name in a recipe
 TENTH_OF_THE_PEAK = Derived(
     lambda s: float(f"{s['learning_rate'] / 10:.12g}"), "a tenth of the peak"
@@ -355,61 +353,6 @@ class ComputeSettings(MemorySettings):
         v.choice("normal", "idle"),
         Kind.FREE,
         "idle lets other programs have the CPU first.",
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReportSettings(Settings):
-    GROUP = "Checkpoints and logging"
-
-    log_interval: int = setting(20, v.integer(), Kind.FREE, "Steps between logged metrics.")
-    eval_interval: int | None = setting(
-        500,
-        v.integer(),
-        Kind.FREE,
-        "Steps between evaluations of the validation loss. best/ keeps the best model so far.",
-    )
-    export: str = setting(
-        "none",
-        v.choice("auto", "gguf", "none"),
-        Kind.FREE,
-        "Also export the result as GGUF, for llama.cpp; auto does so if the model's family allows.",
-    )
-    quantize: str = setting(
-        "f16",
-        QUANTIZE,
-        Kind.FREE,
-        "Quantization of the exported GGUF file, not of training.",
-        applies=when_set_to("export", "gguf", "auto"),
-    )
-    sample_tokens: int = setting(
-        0, v.integer(0), Kind.FREE, "Print a sample of this many tokens from the finished model."
-    )
-    sample_prompt: str = setting(
-        "",
-        v.text("TEXT"),
-        Kind.FREE,
-        "The prompt for all samples; for a chat, Hello.",
-        applies=When(
-            lambda s: s["sample_tokens"] or s["report_samples"],
-            "with --sample-tokens or --report-samples",
-        ),
-    )
-    report_samples: bool = setting(True, v.SWITCH, Kind.FREE, "Write samples for report.html.")
-    report_to: str = setting(
-        "none",
-        v.TRACKERS,
-        Kind.FREE,
-        "Also log metrics to TensorBoard or Weights & Biases; both with a comma.",
-    )
-    log_format: str = setting(
-        "auto",
-        v.choice("auto", "plain", "json"),
-        Kind.FREE,
-        "auto draws a progress bar on a terminal and prints plain lines elsewhere.",
-    )
-    json: bool = setting(
-        False, v.SWITCH, Kind.FREE, "With --dry-run or --eval-only: print one JSON object."
     )
 
 
