@@ -3,12 +3,16 @@
 import gc
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from trainer.distributed.group import exit_as_rank, is_under_torchrun
 from trainer.host.signals import SIGNALS, StopRequest
 
+if TYPE_CHECKING:
+    from trainer.cli.app import Adjust
 
-def main() -> None:
+
+def main(arguments: list[str] | None = None, adjust: "Adjust" = lambda *_: None) -> None:
     stop = StopRequest()
     stop.listen()
     # Importing torch and transformers makes millions of long-lived objects. At Python's default
@@ -19,7 +23,7 @@ def main() -> None:
     from trainer.cli.escaping import escape_what_python_prints
 
     escape_what_python_prints()
-    status = run(sys.argv[1:], stop)
+    status = run(sys.argv[1:] if arguments is None else arguments, stop, adjust)
     # The outcome is settled: a late signal must not change it, nor a last collection delay it.
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

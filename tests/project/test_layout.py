@@ -14,7 +14,7 @@ from trainer.pipelines.registry import PIPELINES
 SOURCE = ROOT / "src/trainer"
 ARCHITECTURE = (ROOT / "docs/architecture.md").read_text()
 LAYERS = [
-    *("__main__", "cli", "tools", "launch", "pipelines", "planning", "engine", "checkpoint"),
+    *("api", "__main__", "cli", "tools", "launch", "pipelines", "planning", "engine", "checkpoint"),
     *("objectives", "optim", "generation", "export", "data", "distributed", "models", "reporting"),
     *("runs", "storage", "host", "settings", "progress", "units", "errors"),
 ]

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -25,6 +25,9 @@ Exit status: 0 finished, 1 failed, 2 bad settings or input, 75 stopped with work
 Completion, also for zsh and fish:
   eval "$(_TRAINER_COMPLETE=bash_source trainer)"
 """
+
+# Changes the commands or their output before one runs, for the Python API.
+Adjust = Callable[[click.Group, StopRequest, Output], None]
 
 
 class _Group(click.Group):
@@ -59,13 +62,14 @@ def build(stop: StopRequest, output: Output) -> click.Group:
     return click.version_option(__version__, prog_name="trainer")(group)
 
 
-def run(args: list[str], stop: StopRequest) -> int:
+def run(args: list[str], stop: StopRequest, adjust: Adjust = lambda *_: None) -> int:
     output = Output()
     output.take_log()
     try:
         with stop.at_once(lambda reason: conclude(Stopped(reason), stop, output)):
             try:
-                build(stop, output).main(_with_pipeline(args), "trainer", standalone_mode=False)
+                adjust(group := build(stop, output), stop, output)
+                group.main(_with_pipeline(args), "trainer", standalone_mode=False)
             finally:
                 output.display.close()
     except click.UsageError as error:

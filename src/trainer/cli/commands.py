@@ -201,7 +201,7 @@ class Commands:
             ),
         ]
 
-    def _resolve(
+    def resolve(
         self, command: str, schema: type[S], flags: Mapping[str, str], outer: Collection[str] = ()
     ) -> Resolved[S]:
         """Resolve and warn. `outer` names the settings of a command that runs this one."""
@@ -223,19 +223,19 @@ class Commands:
         return resolved
 
     def _pipeline(self, pipeline: Pipeline, flags: Mapping[str, str]) -> None:
-        resolved = self._resolve(pipeline.name, pipeline.settings, flags)
+        resolved = self.resolve(pipeline.name, pipeline.settings, flags)
         from trainer.cli.train import TrainCommand
 
         TrainCommand(pipeline, self._stop, self._output).run(resolved, flags)
 
     def _doctor(self, flags: Mapping[str, str]) -> None:
-        resolved = self._resolve("doctor", DoctorSettings, flags)
+        resolved = self.resolve("doctor", DoctorSettings, flags)
         from trainer.cli.doctor import run_doctor
 
         run_doctor(resolved)
 
     def _prepare(self, inputs: Sequence[str], flags: Mapping[str, str]) -> None:
-        resolved = self._resolve("prepare", PrepareSettings, flags)
+        resolved = self.resolve("prepare", PrepareSettings, flags)
         from trainer.tools.prepare import prepare
 
         write_facts(prepare(inputs, resolved, self._output.display), resolved.settings.json)
@@ -243,7 +243,7 @@ class Commands:
     def _inspect(self, files: Sequence[str], flags: Mapping[str, str]) -> None:
         if files:
             flags = {**flags, "data": json.dumps([*files, *filter(None, [flags.get("data")])])}
-        resolved = self._resolve("inspect", InspectSettings, flags)
+        resolved = self.resolve("inspect", InspectSettings, flags)
         # Those of a config belong to the config's own data.
         others = [name for name in ("data_weights", "val_data") if resolved.sources[name] != "flag"]
         settings = resolved.changed("default", **dict.fromkeys(others if files else ())).settings
@@ -258,7 +258,7 @@ class Commands:
                 raise InputError(f"No record of {source['path']} is left to use.")
 
     def _sample(self, run: str, flags: Mapping[str, str]) -> None:
-        settings = self._resolve("sample", SampleSettings, flags).settings
+        settings = self.resolve("sample", SampleSettings, flags).settings
         from trainer.tools.sample import sample
 
         prompts = _typed_prompts(settings.prompt) if settings.chat else [settings.prompt]
@@ -266,14 +266,14 @@ class Commands:
             write_data(json.dumps(result) if settings.json else result["text"])
 
     def _evaluate(self, run: str, flags: Mapping[str, str]) -> None:
-        resolved = self._resolve("eval", EvalSettings, flags)
+        resolved = self.resolve("eval", EvalSettings, flags)
         from trainer.tools.evaluation.evaluate import evaluate
 
         facts, as_json = evaluate(run, resolved, self._output.display), resolved.settings.json
         write_facts(facts if as_json else with_scores_in_words(facts), as_json)
 
     def _export(self, run: str, flags: Mapping[str, str]) -> None:
-        settings = self._resolve("export", ExportSettings, flags).settings
+        settings = self.resolve("export", ExportSettings, flags).settings
         from trainer.tools.export import export
 
         facts = export(run, settings, self._stop, self._output.display)
@@ -281,7 +281,7 @@ class Commands:
         write_result(json.dumps(facts) if settings.json else said)
 
     def _reproduce(self, run: str, flags: Mapping[str, str]) -> None:
-        resolved = self._resolve("reproduce", ReproduceSettings, flags)
+        resolved = self.resolve("reproduce", ReproduceSettings, flags)
         from trainer.cli.reproduce import run_reproduce
 
         run_reproduce(run, resolved, self._stop, self._output.display)
@@ -290,7 +290,7 @@ class Commands:
         from trainer.cli.kubernetes.job import render
 
         pipeline = require_pipeline(name)
-        job = self._resolve("k8s", JobSettings, flags)
+        job = self.resolve("k8s", JobSettings, flags)
         # In an image, TRAINER_IMAGE says which one it is, and not where a cluster finds it.
         if job.sources["image"] != "flag":
             raise InputError("A Job needs --image.", "Give it as the cluster can pull it.")
@@ -308,7 +308,7 @@ class Commands:
         def train(its_flags: Mapping[str, str]) -> None:
             from trainer.cli.sweep import run_sweep
 
-            set_up = partial(self._resolve, name, pipeline.settings, outer=sweep.spellings())
+            set_up = partial(self.resolve, name, pipeline.settings, outer=sweep.spellings())
             run_sweep(pipeline, sweep, its_flags, set_up, self._stop, self._output)
 
         _with_flags_of(pipeline, rest, train)

@@ -103,6 +103,29 @@ def describe_usage() -> str:
     return "  ".join(parts)
 
 
+def step_in_words(metrics: Mapping[str, Any], steps: int) -> list[str]:
+    """The parts of the log's line for a step."""
+    parts = [f"step {metrics['step']}" + (f"/{steps}" if steps else "")]
+    if "segment" in metrics:
+        parts.append(f"segment {metrics['segment']}  epoch {metrics['epoch']}")
+    of_validation = [name for name in metrics if name.startswith("val_")]
+    names = ["reward_accuracy", "epoch_loss", "train_loss", *of_validation, "probe_loss"]
+    if "flat_groups" in metrics:  # the loss of reinforcement learning stays near 0
+        names = ["reward", *(name for name in of_validation if name != "val_loss")]
+    else:
+        parts.append(f"loss {format_loss(metrics['loss'])}")
+    for name in names:
+        if metrics.get(name) is not None:
+            parts.append(f"{name} {metrics[name]:.4f}")
+    if "flat_groups" in metrics:
+        parts.append(f"length {metrics['completion_tokens']:.0f}")
+        parts.append(f"cut {metrics['cut_answers']:.0%}  flat {metrics['flat_groups']:.0%}")
+    parts.append(f"lr {metrics['learning_rate']:.2e}")
+    if metrics["tokens_per_second"]:
+        parts.append(format_rate(metrics["tokens_per_second"]))
+    return parts
+
+
 def _has_keyboard() -> bool:
     """Whether this is a terminal's foreground job. A background job is suspended if it reads."""
     try:
@@ -147,24 +170,7 @@ class PlainDisplay(Display):
             self.message("info", f"At step {step:,} of {steps:,}, {format_duration(eta)} left.")
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
-        parts = [f"step {metrics['step']}" + (f"/{self._steps}" if self._steps else "")]
-        if "segment" in metrics:
-            parts.append(f"segment {metrics['segment']}  epoch {metrics['epoch']}")
-        of_validation = [name for name in metrics if name.startswith("val_")]
-        names = ["reward_accuracy", "epoch_loss", "train_loss", *of_validation, "probe_loss"]
-        if "flat_groups" in metrics:  # the loss of reinforcement learning stays near 0
-            names = ["reward", *(name for name in of_validation if name != "val_loss")]
-        else:
-            parts.append(f"loss {format_loss(metrics['loss'])}")
-        for name in names:
-            if metrics.get(name) is not None:
-                parts.append(f"{name} {metrics[name]:.4f}")
-        if "flat_groups" in metrics:
-            parts.append(f"length {metrics['completion_tokens']:.0f}")
-            parts.append(f"cut {metrics['cut_answers']:.0%}  flat {metrics['flat_groups']:.0%}")
-        parts.append(f"lr {metrics['learning_rate']:.2e}")
-        if metrics["tokens_per_second"]:
-            parts.append(format_rate(metrics["tokens_per_second"]))
+        parts = step_in_words(metrics, self._steps)
         parts.append(describe_usage())
         if self._eta is not None and metrics["step"] < self._steps:
             parts.append(f"ETA {format_duration(self._eta)}")
@@ -196,7 +202,7 @@ class JsonDisplay(PlainDisplay):
         write_line(sys.stderr, _json_line(level, {"message": text}))
 
     def summary(self, event: str, lines: Mapping[str, str], facts: Mapping[str, Any]) -> None:
-        self._print(as_urls(_json_line(event, facts)))
+        self._print(as_urls(_json_line(event, {**facts, "text": aligned(lines)})))
 
     def logged(self, metrics: Mapping[str, Any]) -> None:
         eta = None if self._eta is None else round(self._eta, 1)

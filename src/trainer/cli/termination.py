@@ -12,6 +12,7 @@ from trainer.host.signals import StopRequest
 from trainer.runs.folder import MANIFEST
 from trainer.storage.ephemeral import over_limit
 from trainer.storage.json_files import DamageError, read_json
+from trainer.storage.objects.places import as_urls
 
 _MAX_BYTES = 4096
 _STATUSES = {0: "finished", EXIT_BAD_INPUT: "refused", EXIT_STOPPED: "stopped"}
@@ -44,12 +45,13 @@ def _write_termination_log(exit_status: int, message: str, out: Path | None) -> 
         return
     facts: dict[str, object] = {"status": _STATUSES.get(exit_status, "failed")}
     facts["exit_status"] = exit_status
+    facts |= {"out": as_urls(str(out))} if out else {}
     with suppress(DamageError, OSError, KeyError, TypeError):
         if out and exit_status != EXIT_BAD_INPUT:
             run = read_json(out / MANIFEST)
             facts |= {"step": run["step"], "checkpoint_step": run["checkpoint_step"]}
             facts |= {key: run["result"][key] for key in ("val_loss", "weights_sha256")}
-    while len(line := json.dumps({**facts, "message": message})) > _MAX_BYTES:
+    while len(line := json.dumps({**facts, "message": message})) > _MAX_BYTES and message:
         message = message[: len(message) // 2]
     with suppress(OSError):
         path.write_text(line)

@@ -38,6 +38,7 @@ _READING_KEYS = (
     *("prompt_field", "response_field", "prompt_template", "response_template", "system"),
     *("train_on", "min_tokens", "max_examples", "rejected_field", "label_field"),
 )
+SOURCE_KEYS = frozenset([*_OWN_KEYS, *_READING_KEYS, *_ALIASES])
 # A source that gives one of a pair does not inherit the other from the command.
 _EITHER = (("prompt_field", "prompt_template"), ("response_field", "response_template"))
 _MOST_NESTED = 2

@@ -20,7 +20,7 @@ def base_identity(base: ModelSource) -> dict[str, str]:
 
 
 def require_own_base(
-    adapter: ModelSource, base: ModelSource, cache: Path, display: Display
+    adapter: ModelSource, base: ModelSource, cache: Path | None, display: Display
 ) -> None:
     """Refuse a base model other than the one that the adapter was trained on, if that is known.
 

@@ -1,0 +1,1 @@
+"""The Python API. Each call is a command, which runs in a child process."""
