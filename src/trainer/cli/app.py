@@ -16,8 +16,9 @@ from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest
 from trainer.pipelines.registry import PIPELINES
 
-_HELP = "Train language models reproducibly. Try: trainer gpt --preset demo"
-_EPILOG = """Stop a run, kill it or move it, give the same command again, and get the same weights.
+# All of the text follows the commands, which fill the first screen.
+_EPILOG = """Train language models reproducibly. Stop a run, kill it or move it, give the same
+command again, and get the same weights. Try: trainer gpt --preset demo
 
 Exit status: 0 finished, 1 failed, 2 bad settings or input, 75 stopped with work saved.
 
@@ -51,7 +52,6 @@ class _Group(click.Group):
 def build(stop: StopRequest, output: Output) -> click.Group:
     group = _Group(
         Commands(stop, output).sections(),
-        help=_HELP,
         epilog=_EPILOG,
         context_settings={
             "help_option_names": ["-h", "--help"],
