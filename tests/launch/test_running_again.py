@@ -278,7 +278,7 @@ def failing(number):
 def test_a_full_disk_fails_and_spares_saved_work(gpt, stopped, out, monkeypatch):
     before = contents(out / "checkpoints")
     with monkeypatch.context() as patch:
-        patch.setattr(state, "save_file", failing(errno.ENOSPC))
+        patch.setattr(state, "write_all", failing(errno.ENOSPC))
         assert "disk is full" in gpt(status=1).err
     assert (manifest(out)["status"], contents(out / "checkpoints")) == ("failed", before)
     gpt()

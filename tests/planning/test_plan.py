@@ -58,7 +58,7 @@ def test_in_words_it_gives_each_source_and_ends_with_the_plan(gpt, monkeypatch):
     settings, plan = gpt("--dry-run").out.split("The plan\n")
     assert "5  (environment)" in settings
     assert [line.split()[0] for line in plan.splitlines()] == (
-        ["model", "data", "length", "memory", "tokens", "disk", "time"]
+        ["model", "data", "length", "memory", "tokens", "disk", "save", "time"]
     )
 
 
@@ -168,7 +168,7 @@ def test_the_disk_follows_the_saves_that_are_to_come(gpt, out, tmp_path, changes
 def test_evaluations_and_saves_are_counted_once_each(
     steps, every, saving, epoch, each_epoch, always, in_segments, data
 ):
-    settings = SimpleNamespace(eval_interval=every, save_interval=saving)
+    settings = SimpleNamespace(eval_interval=every, steps_between_saves=saving)
     settings.save_each_epoch, settings.always_save_checkpoint = each_epoch, always
     task = SimpleNamespace(
         settings=settings,

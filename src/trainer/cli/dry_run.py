@@ -31,7 +31,7 @@ def show_dry_run(dry_run: DryRun, as_json: bool) -> None:
         "tokens": f"{plan.tokens:,} in all",
         "disk": f"about {format_bytes(plan.disk_bytes)} in {where}"
         + ("" if free is None else f", where {format_bytes(free)} is free"),
-        "a stop": f"about {format_duration(max(1, plan.save_seconds))} to save a checkpoint",
+        "save": f"about {format_duration(max(1, plan.save_seconds))} for a checkpoint",
         "time": _time(dry_run),
     }
     write_result("\n\nThe plan\n".join(map(aligned, (sourced, lines))))
