@@ -39,6 +39,8 @@ def completer(command: str, declaration: Declaration) -> Completer | None:
         return among(lambda: files.presets(command))
     if declaration.name == "hardware":
         return among(files.hardware_profiles)
+    if options := declaration.parser.options:
+        return among(lambda: [*options])
     if "|" in placeholder:
         return among(lambda: placeholder.split("|"))
     return paths if placeholder in _PATH_PLACEHOLDERS else None

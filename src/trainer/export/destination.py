@@ -1,6 +1,7 @@
 """Writes an export's files, which appear together once all are complete, or not at all."""
 
 import filecmp
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,6 +46,30 @@ class Destination:
     def write(self, name: str, content: bytes) -> None:
         self.begin(name).write_bytes(content)
         self._require_no_loss(self._folder / name)
+
+    @contextmanager
+    def temporary(self, name: str) -> Iterator[Path]:
+        """Yield where the file `name` lies once it is begun. It is deleted, never put in place."""
+        path = self._folder / name
+        try:
+            yield files.partial_path(path)
+        finally:
+            self.paths = [own for own in self.paths if own != path]
+            require_claim(path)
+            files.partial_path(path).unlink(missing_ok=True)
+
+    @contextmanager
+    def written_by_another(self, name: str, label: str) -> Iterator[None]:
+        """A context in which another program fills a file that was begun. Keep calling `check`."""
+        with self._display.working(label, None):
+            yield
+        self._require_no_loss(self._folder / name)
+
+    def check(self, after_seconds: float = 0) -> None:
+        """Raise if the export must end: on a stop request, or if the folder is no longer ours."""
+        time.sleep(after_seconds)
+        self._check_stop()
+        require_claim(self._folder)
 
     def leave_out(self, name: str) -> None:
         """Mark an earlier export's file for removal, unless this export writes that name too.

@@ -8,6 +8,7 @@ from trainer.errors import InputError, first_line
 from trainer.export.destination import exporting_to
 from trainer.export.gguf.families import Family
 from trainer.export.gguf.file import GgufFile, named_weights
+from trainer.export.gguf.quantizer import own_type, require_quantizer, write_as
 from trainer.export.gguf.vocabulary import Vocabulary
 from trainer.export.weights import SavedWeights
 from trainer.host.signals import StopRequest
@@ -16,20 +17,24 @@ from trainer.models.source import ModelSource
 from trainer.progress import Display
 from trainer.runs import kept
 from trainer.runs.folder import RunFolder, export_name
+from trainer.runs.start import Start
 from trainer.storage.files import partial_path, sha256_file
 
 log = logging.getLogger(__name__)
 
 
-def plan_export(task: Task) -> "FinalExport | None":
+def plan_export(task: Task, start: Start) -> "FinalExport | None":
     """Check the export before training. None if it is impossible and was only `--export auto`."""
     try:
-        return FinalExport(task)
+        export = FinalExport(task)
     except InputError as error:
         if task.settings.export == "gguf":
             raise InputError(f"--export gguf: {error}") from None
         log.info("No GGUF will be written. %s", first_line(error))
         return None
+    if not start.is_finished:  # a finished run may have its export, and stays finished anywhere
+        require_quantizer(task.settings.quantize)
+    return export
 
 
 class FinalExport:
@@ -67,11 +72,12 @@ class FinalExport:
             return
         stop.how_to_continue = "The model is saved. Give the same command again to export it."
         stop.check_signal()
+        require_quantizer(self._quantize)
         name = export_name(folder.path, self._quantize, is_adapter=self._base is not None)
         path = folder.path / name
         kept.set_aside(folder.path, [path] if path.exists() else [], "this run did not write it")
         with exporting_to(folder.path, display, stop, overwrite=False) as destination:
-            self._file_of(folder.model).write(destination, name)
+            write_as(self._quantize, self._file_of(folder.model), destination, name)
             written[self._quantize] = {"name": name, "sha256": sha256_file(partial_path(path))}
             folder.write_manifest(run)  # first, so that the file is never there unlisted
         log.info("For llama.cpp: %s", path)
@@ -81,4 +87,4 @@ class FinalExport:
         if self._base:
             return GgufFile.of_adapter(self._base, SavedAdapter.read(result), self._quantize)
         assert self._vocabulary
-        return GgufFile.of_model(result, None, self._vocabulary, self._quantize)
+        return GgufFile.of_model(result, None, self._vocabulary, own_type(self._quantize))

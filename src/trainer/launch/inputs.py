@@ -101,7 +101,7 @@ def open_run(
         if settings.export != "none":
             from trainer.launch.final_export import plan_export
 
-            export = plan_export(task)
+            export = plan_export(task, start)
         yield OpenRun(
             given, resolved, found, rules, group, context, task, start, export, needs_timing
         )

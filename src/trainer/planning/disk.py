@@ -8,12 +8,15 @@ from trainer.engine.pace import count_evaluations_and_saves
 from trainer.engine.task import Task
 from trainer.errors import TrainerError
 from trainer.runs.folder import RunFolder
+from trainer.settings.reporting import LLAMA_CPP_TYPES
 from trainer.settings.urls import is_url
 from trainer.storage.objects import places
 from trainer.storage.volumes import free_bytes
 from trainer.units import format_bytes
 
 _BYTES_PER_EXPORTED = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
+# llama-quantize reads an f16 file, which lies beside its output until that is whole.
+_BYTES_PER_EXPORTED |= {name: 2 + bits / 8 for name, bits in LLAMA_CPP_TYPES.items()}
 
 log = logging.getLogger(__name__)
 

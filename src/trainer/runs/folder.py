@@ -147,7 +147,8 @@ class RunFolder:
             for is_adapter in (False, True)
         ]
         for path in usual:
-            files.partial_path(path).unlink(missing_ok=True)
+            for name in (path.name, unquantized_name(path.name)):
+                files.partial_path(path.with_name(name)).unlink(missing_ok=True)
         if manifest:
             kept.set_aside(self.path, [*filter(Path.is_file, usual)], "the weights will change")
         self.set_aside_changed_model(result)
@@ -204,6 +205,11 @@ def export_name(source: Path, quantize: str, *, is_adapter: bool) -> str:
     name = (run_that_owns(source) or source.resolve()).name
     name = "model" if name in ("output", "") else os.fsencode(name)[:200].decode(errors="ignore")
     return f"{name}{'-lora' if is_adapter else ''}-{quantize}.gguf"
+
+
+def unquantized_name(export: str) -> str:
+    """The name of the temporary f16 file from which llama-quantize makes that export."""
+    return f"{export}.f16"
 
 
 def holds_model(path: Path) -> bool:

@@ -13,7 +13,7 @@ from trainer.settings.custom import FACTORY, FactorySettings
 from trainer.settings.declare import Kind, Settings, When, setting
 from trainer.settings.image import volume
 from trainer.settings.records import HubSettings, PreferenceFieldSettings
-from trainer.settings.reporting import QUANTIZE
+from trainer.settings.reporting import FLOAT_TYPES, QUANTIZE, QUANTIZE_TYPES
 from trainer.settings.scoring import METRICS, AnswerSettings
 from trainer.settings.sources import SOURCES, Sources
 from trainer.settings.text import TextSettings
@@ -75,7 +75,8 @@ class ExportSettings(SavedModelSettings):
         None,
         v.or_auto(QUANTIZE),
         Kind.FREE,
-        "Quantization or dtype of the weights; by default f16, and for hf their own dtype.",
+        f"Quantization or dtype of the weights: {QUANTIZE_TYPES} By default f16, and for hf their "
+        "own dtype.",
     )
     merge: bool = setting(False, v.SWITCH, Kind.FREE, "Merge a LoRA adapter into its base model.")
     modelfile: bool = setting(False, v.SWITCH, Kind.FREE, "Write an Ollama Modelfile beside it.")
@@ -84,7 +85,7 @@ class ExportSettings(SavedModelSettings):
     json: bool = json_switch()
 
     def check(self) -> None:
-        if self.format == "hf" and (self.modelfile or self.quantize in ("q8_0", "q4_0")):
+        if self.format == "hf" and (self.modelfile or self.quantize not in (None, *FLOAT_TYPES)):
             asked = "--modelfile" if self.modelfile else f"--quantize {self.quantize}"
             raise InputError(f"{asked} goes with --format gguf.")
         if self.format == "hf" and Path(self.out) == Path():

@@ -41,6 +41,7 @@ class Parser:
     nests: str = ""
     takes_auto: bool = False
     bare: str | None = None  # what its flag means with no value, if that is allowed
+    options: tuple[str, ...] = ()  # to complete, if they are too many for the placeholder
 
 
 def integer(low: int = 1, high: int = _LARGEST_INTEGER) -> Parser:
@@ -88,6 +89,7 @@ def or_auto(parser: Parser) -> Parser:
         parser.placeholder,
         lambda text: None if text == "auto" else parser.parse(text),
         takes_auto=True,
+        options=parser.options,
     )
 
 

@@ -14,6 +14,7 @@ from trainer.export.destination import exporting_to
 from trainer.export.gguf.families import Family
 from trainer.export.gguf.file import GgufFile
 from trainer.export.gguf.modelfile import MODELFILE, modelfile, warn_of_ollamas_limits
+from trainer.export.gguf.quantizer import own_type, require_quantizer, write_as
 from trainer.export.gguf.vocabulary import Vocabulary
 from trainer.export.merged import MergedFolder
 from trainer.export.peft_merge import merge_with_peft
@@ -117,6 +118,7 @@ class Export:
                 f"An adapter is f16 or f32, not {self.quantize}.",
                 "Add --merge to quantise it together with its base.",
             )
+        require_quantizer(str(self.quantize))
         self.out = self._settled_out(local_path(name))
         self._source, adapter = saved.source, None
         if saved.adapter:
@@ -147,7 +149,7 @@ class Export:
         if self._adapter and self.is_adapter:
             file = GgufFile.of_adapter(source, self._adapter, quantize)
         else:
-            file = GgufFile.of_model(source, self._adapter, self._vocabulary(), quantize)
+            file = GgufFile.of_model(source, self._adapter, self._vocabulary(), own_type(quantize))
         for note in file.family.notes:
             log.warning("%s", note)
         with exporting_to(
@@ -155,7 +157,7 @@ class Export:
         ) as destination:
             if self._settings.modelfile:
                 destination.write(MODELFILE, self._modelfile(file).encode())
-            file.write(destination, self.out.name)
+            write_as(quantize, file, destination, self.out.name)
         return destination.paths
 
     def as_folder(self) -> list[Path]:
