@@ -120,4 +120,4 @@ def test_a_missing_library_or_a_link_out_of_the_run_is_a_warning(gpt, out, tmp_p
     assert "is a link" in gpt(report_to="tensorboard").err
     assert list(elsewhere.iterdir()) == []
     assert trackers.installed(["no_such_tracker", "wandb"]) == ["wandb"]
-    assert "tensorboard or wandb" in gpt(report_to="mlflow", status=2).err
+    assert "tensorboard, wandb, mlflow" in gpt(report_to="comet", status=2).err

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trainer.reporting.history import is_measure
+from trainer.reporting.mlflow_run import MlflowRun, without_credentials
 from trainer.runs.folder import EVENT_FILE_SUFFIX, SENT, RunFolder, is_step
 from trainer.runs.manifest import Manifest, read_if_valid
 from trainer.runs.schemas import TrackerBookmark
@@ -83,12 +84,11 @@ class Wandb:
         import wandb
 
         self._bookmark = Bookmark(folder, run)
-        name = folder.parent.name
         self._run = wandb.init(
             dir=folder.parent,
             id=self._bookmark.curve,
             project=os.environ.get("WANDB_PROJECT", "trainer"),
-            name=os.environ.get("WANDB_NAME", run.pipeline if name == "output" else name),
+            name=os.environ.get("WANDB_NAME", _name_of(folder, run)),
             job_type=run.pipeline,
             config=run.settings,
             allow_val_change=True,
@@ -112,6 +112,42 @@ class Wandb:
         self._bookmark.move_to(self.step)
 
 
+class Mlflow:
+    def __init__(self, folder: Path, run: Manifest, last_step: int) -> None:
+        self._bookmark = Bookmark(folder, run)
+        name = os.environ.get("MLFLOW_RUN_NAME") or _name_of(folder, run)
+        self._run = MlflowRun(self._bookmark.curve, name, run)
+        self._bookmark.move_to(self.step)
+
+    @property
+    def step(self) -> int:
+        """The last step sent. MLflow would take one twice, so the server is asked at the start."""
+        return self._run.step
+
+    def send(self, step: int, values: dict[str, float]) -> None:
+        self._run.add(step, values)
+
+    def flush(self) -> None:
+        if self.step != self._bookmark.step:
+            self._bookmark.move_to(self.step)  # first: if these steps are undone, it must know
+            self._run.flush()
+
+    def close(self, run: Manifest | None) -> None:
+        self._run.end(run.status if run else None)
+
+
+_KINDS: dict[str, type[TensorBoard | Wandb | Mlflow]] = {
+    "tensorboard": TensorBoard,
+    "wandb": Wandb,
+    "mlflow": Mlflow,
+}
+
+
+def _name_of(folder: Path, run: Manifest) -> str:
+    """A run's name in a tracker: that of its folder, unless that is an image's /output."""
+    return run.pipeline if folder.parent.name == "output" else folder.parent.name
+
+
 def follow(name: str, folder: RunFolder, last_step: int, ended: threading.Event) -> None:
     """Send each new line of metrics.jsonl to the named tracker, until `ended` is set."""
     own = folder.path / name
@@ -122,8 +158,7 @@ def follow(name: str, folder: RunFolder, last_step: int, ended: threading.Event)
             fcntl.flock(os.open(own, os.O_RDONLY), fcntl.LOCK_EX)
         run = folder.read_manifest()
         assert run
-        kinds: dict[str, type[TensorBoard | Wandb]] = {"tensorboard": TensorBoard, "wandb": Wandb}
-        tracker, has_ended = kinds[name](own, run, last_step), False
+        tracker, has_ended = _KINDS[name](own, run, last_step), False
         while not has_ended:
             has_ended = ended.wait(_POLL_SECONDS)
             folder.lock.require()
@@ -159,7 +194,8 @@ def main(name: str, run: str, last_step: str, grace: str) -> None:
         with folder.lock.watching():
             follow(name, folder, int(last_step), ended)
     except Exception as error:  # the run shows our last line, so nothing may follow it
-        print(" ".join(str(error).split()) or repr(error), file=sys.stderr, flush=True)
+        cause = without_credentials(str(error) or repr(error))
+        print(" ".join(cause.split()), file=sys.stderr, flush=True)
         os._exit(1)
 
 

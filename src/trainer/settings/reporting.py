@@ -73,7 +73,7 @@ class ReportSettings(Settings):
         "none",
         v.TRACKERS,
         Kind.FREE,
-        "Also log metrics to TensorBoard or Weights & Biases; both with a comma.",
+        "Also log metrics to TensorBoard, Weights & Biases or MLflow; several with commas.",
     )
     log_format: str = setting(
         "auto",

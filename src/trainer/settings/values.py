@@ -25,7 +25,7 @@ _SWITCH_WORDS = {
 }
 _SECONDS_IN = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _LARGEST_INTEGER = 2**63 - 1
-_TRACKERS = ("tensorboard", "wandb")
+_TRACKERS = ("tensorboard", "wandb", "mlflow")
 ALL_LINEAR = "all-linear"
 
 
@@ -222,7 +222,7 @@ def _module_names(text: str) -> str:
 def _trackers(text: str) -> str:
     names = sorted(set(text.lower().replace(",", " ").split()))
     if names != ["none"] and not set(names) <= set(_TRACKERS):
-        raise ValueError(f"{' or '.join(_TRACKERS)}, both with a comma, or none")
+        raise ValueError(f"{', '.join(_TRACKERS)}, several with commas, or none")
     return ",".join(names) or "none"
 
 

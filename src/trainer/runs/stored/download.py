@@ -93,7 +93,7 @@ class Download:
 
     def _is_for_going_on(self, name: str, is_ours: bool) -> bool:
         if (folder := folder_of(name)) is None:
-            is_tracked = name.startswith("tensorboard/") or name == "wandb/sent.json"
+            is_tracked = name.startswith("tensorboard/") or name in layout.BOOKMARKS
             return name == ".reference.jsonl" or is_tracked
         if not is_ours:  # the launch must see that the names are taken
             (self._folder.path / folder).mkdir(parents=True, exist_ok=True)

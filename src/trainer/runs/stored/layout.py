@@ -4,7 +4,7 @@ import re
 
 from trainer.runs import kept
 from trainer.runs.checkpoints import MARKER
-from trainer.runs.folder import ADAPTER_CONFIG, CUSTOM_CONFIG, MANIFEST
+from trainer.runs.folder import ADAPTER_CONFIG, CUSTOM_CONFIG, MANIFEST, SENT
 from trainer.runs.lock import NAME as LOCK
 from trainer.runs.results import BEST_RECORD, MODEL, SEGMENT_RECORD
 
@@ -12,7 +12,8 @@ BEST, CHECKPOINTS, SEGMENTS = "best", "checkpoints", "segments"
 # While a folder is replaced, this holds what a kill in between would leave out of it.
 NEXT = ".next"
 BEGUN = f"{NEXT}/begun"  # stands in for run.json, until a first upload has got as far as that
-TRACKERS = ("tensorboard", "wandb")
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+BOOKMARKS = tuple(f"{tracker}/{SENT}" for tracker in TRACKERS)
 EVENTS = "events.jsonl"
 RECORDS = (MANIFEST, EVENTS, "metrics.jsonl", ".readings.jsonl", "report.html")
 
