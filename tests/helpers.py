@@ -261,3 +261,12 @@ def imports_in(tree):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "relative imports would escape these tests"
             yield node.module, [alias.name for alias in node.names]
+
+
+def run_snippet(card, name=None):
+    """Run the Python of a model card, with `name` as the model's, and return its variables."""
+    snippet, variables = card.split("```python\n")[1].split("\n```")[0], {}
+    if name:
+        snippet = re.sub("^name = .*", lambda _: f"name = {str(name)!r}", snippet, flags=re.M)
+    exec(snippet, variables)
+    return variables

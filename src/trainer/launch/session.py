@@ -21,6 +21,7 @@ from trainer.host import devices, environment, monitor
 from trainer.host.faults import explain_fault
 from trainer.host.memory import MemoryGuard
 from trainer.host.signals import TIME_LIMIT, StopRequest
+from trainer.launch.card_facts import card_facts
 from trainer.progress import Display
 from trainer.reporting.summaries import show_end, show_start
 from trainer.runs.checkpoints import Progress
@@ -60,6 +61,7 @@ class Session:
                     self._start_the_clock()
                 reference.fill(start.step, self.display)  # while it has its first weights
                 self._restore(learner, start)
+        manifest.card = card_facts(self.task, start)
         recorder = Recorder(self.folder, start, manifest, self.task.settings.declarations())
         samples = Samples(self.task, learner, recorder.reporter, self.stop.run_began)
         answers = ValidationAnswers(self.task, learner, self.group, recorder.reporter, self.display)

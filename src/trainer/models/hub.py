@@ -11,6 +11,7 @@ from typing import Any
 
 from trainer.errors import InputError, TrainerError, first_line
 from trainer.host.faults import system_error
+from trainer.runs.folder import CARD
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _NETWORK_ERRORS = {
@@ -32,7 +33,22 @@ def download(name: str, revision: str | None, patterns: list[str], kind: str = "
 
     limit_waiting()
     with loading(f"the {kind} {name}"):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    if kind == "model":
+        _try_to_download_card(name, folder.name)
+    return folder
+
+
+def _try_to_download_card(name: str, commit: str) -> None:
+    """Download the card, for its licence. A model cached without it still opens offline."""
+    import huggingface_hub as hub
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with suppress(Exception):
+        if hub.try_to_load_from_cache(name, CARD, revision=commit) is None:
+            with suppress(RemoteEntryNotFoundError):  # asked first, since a download would retry
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, CARD, revision=commit))
+            hub.hf_hub_download(name, CARD, revision=commit)  # the cache notes an absent one too
 
 
 def download_files(name: str, revision: str | None, files: list[str]) -> None:
@@ -83,13 +99,29 @@ def loading(what: str) -> Iterator[None]:
         raise _explain(what, error) from None
 
 
-def _explain(what: str, error: BaseException) -> BaseException:
-    causes: list[BaseException] = [error]
+def statuses_of(error: BaseException) -> set[int]:
+    """The HTTP statuses behind an error."""
+    return {getattr(getattr(own, "response", None), "status_code", 0) for own in _causes(error)}
+
+
+def is_unreachable(error: BaseException) -> bool:
+    return bool(_kinds(error) & _NETWORK_ERRORS) or max(statuses_of(error)) >= 429
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
         causes.append(cause)
+    return causes
+
+
+def _kinds(error: BaseException) -> set[str]:
     # By name, since the HTTP client behind these classes changes between hub releases.
-    kinds = {base.__name__ for cause in causes for base in type(cause).__mro__}
-    statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes}
+    return {base.__name__ for cause in _causes(error) for base in type(cause).__mro__}
+
+
+def _explain(what: str, error: BaseException) -> BaseException:
+    kinds, statuses = _kinds(error), statuses_of(error)
     token = "HF_TOKEN is set" if os.environ.get("HF_TOKEN") else "set HF_TOKEN"
     if "trust_remote_code" in str(error):
         return InputError(
@@ -109,7 +141,7 @@ def _explain(what: str, error: BaseException) -> BaseException:
             "not give it out.",
             f"Check the spelling. A private one needs a token that may read it ({token}).",
         )
-    if kinds & _NETWORK_ERRORS or any(status >= 429 for status in statuses):
+    if is_unreachable(error):
         return TrainerError(
             f"Cannot load {what}: the hub is unreachable, and it is neither a folder nor cached.",
             "Check the network and HF_HUB_OFFLINE, or download it elsewhere and give its folder.",

@@ -45,6 +45,7 @@ class Manifest:
     steps: int | None = None  # in all
     epochs_offset: float = 0.0  # the epochs read, less those that `step` and `settings` suggest
     summary: dict[str, str] = field(default_factory=dict)  # of the model, the data and the plan
+    card: dict[str, Any] | None = None  # what the model card needs of the inputs
 
     @property
     def has_grown(self) -> bool:

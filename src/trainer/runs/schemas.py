@@ -181,6 +181,17 @@ class _Environment(TypedDict):
     packages: dict[str, str]
 
 
+class _License(TypedDict):
+    license: str
+    license_name: NotRequired[str]
+    license_link: NotRequired[str]
+
+
+class _Card(TypedDict):
+    license: NotRequired[_License]
+    end_token_id: NotRequired[_Count]
+
+
 class _Manifest(TypedDict):
     pipeline: str
     settings: _Settings
@@ -197,6 +208,7 @@ class _Manifest(TypedDict):
     steps: NotRequired[_Count | None]
     epochs_offset: NotRequired[_Finite]
     summary: NotRequired[dict[str, str]]
+    card: NotRequired[_Card | None]
 
 
 class _BaseModel(TypedDict):

@@ -17,9 +17,14 @@ from trainer.runs.schemas import BestRecord, SegmentRecord
 
 def card_of(model: ModelSource) -> str | None:
     """The card in the model's folder, or else a new one. None for a model that no run made."""
+    if model.manifest and (model.path / CARD).is_file():
+        return (model.path / CARD).read_text(encoding="utf-8", errors="replace")
+    return new_card(model)
+
+
+def new_card(model: ModelSource) -> str | None:
+    """The card that this version writes for a model of a run."""
     run, path = model.manifest, model.path
-    if run and (path / CARD).is_file():
-        return (path / CARD).read_text(encoding="utf-8", errors="replace")
     if run is None or run.pipeline not in PIPELINES:
         return None
     declared = PIPELINES[run.pipeline].settings.declarations()
