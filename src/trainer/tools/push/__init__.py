@@ -1,0 +1,1 @@
+"""`trainer push`: a result, its card and its GGUF files, to the Hugging Face hub."""
