@@ -32,7 +32,7 @@ def test_each_has_an_example_that_parses_and_lists_each_flag_once(trainer, name)
     assert called == name
     command.make_context(name, args)
     listed = re.findall(r"^  --(?:\[no-\])?([\w-]+)", shown, re.MULTILINE)
-    declared = ["json"]
+    declared = [own.opts[0][2:] for own in command.params if own.param_type_name == "option"]
     if hasattr(command, "schema"):
         declared = [setting.shown_name for setting in command.schema.declarations().values()]
     assert sorted(listed) == sorted(option.replace("_", "-") for option in declared)

@@ -90,7 +90,7 @@ def test_a_run_goes_in_one_private_commit_with_no_path_and_replaces_the_model_be
 
     files["LICENSE"] = b"added by hand"
     gpt("--overwrite")
-    assert "delete  adapter_model.safetensors" in push("--dry-run").out
+    assert "delete  adapter_model.safetensors\n" in push("--dry-run").out
     push()
     assert {*files} == {*manifest(out)["result"]["files"], "README.md", "LICENSE", ".gitattributes"}
     run_snippet(files["README.md"].decode(), downloaded(hub, tmp_path / "download"))

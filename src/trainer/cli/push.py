@@ -31,7 +31,7 @@ def push_command(stop: StopRequest, output: Output) -> click.Command:
             from trainer.tools.push.push import push
 
             facts = push(PushRequest(**given), stop, output.display)
-        write_result(*([json.dumps(facts)] if as_json else _in_words(facts)))
+        write_result(json.dumps(facts) if as_json else "\n".join(_in_words(facts)))
 
     def switch(flag: str, name: str, help: str) -> click.Option:
         return click.Option([flag, name], is_flag=True, help=help)
@@ -61,8 +61,8 @@ def push_command(stop: StopRequest, output: Output) -> click.Command:
 
 
 def _in_words(facts: Mapping[str, Any]) -> Iterator[str]:
-    yield from (f"{format_bytes(size):>10}  {name}" for name, size in facts["files"].items())
-    yield from (f"{'delete':>10}  {name}" for name in facts["deleted"])
+    yield from (f"{size:>14,}  {name}" for name, size in facts["files"].items())
+    yield from (f"{'delete':>14}  {name}" for name in facts["deleted"])
     yield "{} {} to {}, which is {}.".format(
         "Would push" if facts["dry_run"] else "Pushed",
         format_bytes(facts["bytes"]),

@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ _NETWORK_ERRORS = {
     "OfflineModeIsEnabled",
     "LocalEntryNotFoundError",
 }
+_unanswered = threading.Event()  # set while the latest request has had no answer but an outage
 
 
 def is_hub_name(name: str) -> bool:
@@ -34,7 +36,7 @@ def download(name: str, revision: str | None, patterns: list[str], kind: str = "
     limit_waiting()
     with loading(f"the {kind} {name}"):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    if kind == "model":
+    if kind == "model" and not _unanswered.is_set():
         _try_to_download_card(name, folder.name)
     return folder
 
@@ -80,9 +82,14 @@ def limit_waiting() -> None:
         stages = ("connect", "read", "write")
         request.extensions["timeout"] = given | {key: given.get(key) or seconds for key in stages}
 
+    def note_answer(response: Any) -> None:
+        if response.status_code < 429:
+            _unanswered.clear()
+
     def client() -> Any:
         made = default_client_factory()
-        made.event_hooks["request"].append(with_limits)
+        made.event_hooks["request"] += [with_limits, lambda _: _unanswered.set()]
+        made.event_hooks["response"].append(note_answer)
         return made
 
     hub.set_client_factory(client)
