@@ -8,9 +8,13 @@ from typing import Any
 import click
 
 from trainer.cli.completion import completer, paths
-from trainer.errors import InputError, suggest
+from trainer.cli.familiar_flags import hidden_option, with_joined_values
+from trainer.errors import InputError
 from trainer.settings import files, values
 from trainer.settings.declare import Declaration, Derived, Settings, flag
+from trainer.settings.familiar.meaning import Rule
+from trainer.settings.familiar.translation import RULES, accepted_by, takes_familiar_names
+from trainer.settings.spelling import suggest_setting
 
 ONE_FLAG_EACH = "For several sources, repeat the flag: --data a --data b. Or give their folder."
 FROM_THE_DATA = "chosen from the data"
@@ -75,6 +79,7 @@ class SettingsCommand(click.Command):
         self.schema = schema
         self._most_used = most_used
         self._declared = schema.declarations()
+        self._explained: list[click.Option] = []  # those given, which `resolve` then explains
 
         def call(**given: Any) -> None:
             positional = [given.pop(str(argument.name)) for argument in arguments]
@@ -85,20 +90,28 @@ class SettingsCommand(click.Command):
     @cached_property
     def options(self) -> list[click.Option]:
         """Made when first needed: a launch uses one command, and each has dozens."""
-        return [
+        own = [
             _option(str(self.name), spelling, declaration)
             for declaration in self._declared.values()
             for spelling in declaration.spellings
         ]
+        return [*own, *map(hidden_option, accepted_by(self._declared))]
+
+    @cached_property
+    def _familiar(self) -> dict[str, Rule]:
+        """The names of other trainers that this command takes, or explains."""
+        names = RULES.keys() - self.schema.spellings()
+        return {name: RULES[name] for name in names if takes_familiar_names(self._declared)}
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        return [*self.options, *super().get_params(ctx)]
+        return [*self.options, *self._explained, *super().get_params(ctx)]
 
     def _texts(self, given: Mapping[str, bool | tuple[str, ...] | None]) -> dict[str, str]:
         """The text of each flag that was given. A repeated --data is a list, in JSON."""
         declared = self._declared.values()
         lists = {key for own in declared if own.parser.nests == "tree" for key in own.spellings}
         joined = {key for own in declared if own.parser.nests == "texts" for key in own.spellings}
+        joined |= {key for key, rule in self._familiar.items() if rule.form == "list"}
         texts = {}
         for key, repeats in given.items():
             if isinstance(repeats, bool):
@@ -114,15 +127,27 @@ class SettingsCommand(click.Command):
         return texts
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if self._familiar:
+            takes_value = {
+                name
+                for own in self._declared.values()
+                for name in own.spellings
+                if not (_is_switch(own) or own.parser.bare)
+            }
+            args = with_joined_values(args, self._familiar, takes_value)
+            typed = {word.partition("=")[0].replace("_", "-") for word in args}
+            explained = sorted(self._familiar.keys() - accepted_by(self._declared).keys())
+            self._explained = [hidden_option(name) for name in explained if flag(name) in typed]
         try:
             return super().parse_args(ctx, self._with_plain_switches(args))
         except click.NoSuchOption as error:
             known = [
                 name for param in self.options for name in (*param.opts, *param.secondary_opts)
             ]
+            hint = suggest_setting(error.option_name, known)
             raise InputError(
                 f"{error.option_name} is not a flag of `trainer {self.name}`.",
-                f"{suggest(error.option_name, known)}`trainer {self.name} --help` lists them all.",
+                f"{hint}`trainer {self.name} --help` lists them all.",
             ) from None
         except click.UsageError as error:
             if "extra argument" in error.message and _has_bare_second_source(args):
@@ -155,7 +180,8 @@ class SettingsCommand(click.Command):
 
     def _with_plain_switches(self, args: list[str]) -> list[str]:
         """Rewrite `--compile=False`, as nanoGPT's scripts have it, to `--no-compile`."""
-        switches = {flag(name) for name, setting in self._declared.items() if _is_switch(setting)}
+        declared = filter(_is_switch, self._declared.values())
+        switches = {flag(name) for setting in declared for name in setting.spellings}
         plain = []
         for argument in args:
             if argument.replace("_", "-") in ("--no-resume", "--no-extend"):

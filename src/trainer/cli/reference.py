@@ -12,6 +12,7 @@ from trainer.cli.output import Output
 from trainer.host.signals import StopRequest
 from trainer.pipelines.registry import PIPELINES
 from trainer.settings.declare import flag
+from trainer.settings.familiar.accepted import ACCEPTED
 
 _OPENING = """\
 # Settings
@@ -45,6 +46,13 @@ changed when a run is [resumed](runs.md#running-again):
 recipe. With `--patience`, so are `--eval-interval`, the first `--metric` and `--max-new-tokens`,
 and for `gpt` `--eval-iters` and `--batch-size`, which choose the validation batches.
 """
+_FAMILIAR = """\
+## Familiar names
+
+A pipeline that has the setting also takes these names of TRL, transformers, PEFT, axolotl and
+LLaMA-Factory, as flags and in `--config`, but not as variables or in `adapters.yaml`.
+[Coming from TRL, axolotl or unsloth](coming-from.md) says how their values are converted.
+"""
 
 
 def render() -> str:
@@ -73,7 +81,16 @@ def render() -> str:
                 ]
                 lines.append(_row(cells))
             lines.append("")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_familiar_names()])
+
+
+def _familiar_names() -> list[str]:
+    by_setting: dict[str, list[str]] = {}
+    for name, rule in ACCEPTED.items():
+        if name != rule.sets:
+            by_setting.setdefault(rule.sets, []).append(f"`{name}`")
+    rows = [_row([f"`{flag(own)}`", ", ".join(names)]) for own, names in by_setting.items()]
+    return [_FAMILIAR, _row(["Setting", "Familiar names"]), _row(["---"] * 2), *rows, ""]
 
 
 def _row(cells: list[str]) -> str:

@@ -37,7 +37,8 @@ def run_sweep(
     settings = set_up({**flags, **next(iter(varied.values()))}).settings
     if is_run(records_of(out := settings.out)):
         raise InputError(f"{out} is a run, and a sweep needs a folder.", "Choose another --out.")
-    own = {name: {**flags, **values, "out": joined(out, name)} for name, values in varied.items()}
+    shared = {name: text for name, text in flags.items() if name not in ("out_dir", "output_dir")}
+    own = {name: {**shared, **values, "out": joined(out, name)} for name, values in varied.items()}
     runs = {name: resolve(pipeline.name, pipeline.settings, given) for name, given in own.items()}
     command = TrainCommand(pipeline, stop, output)
     failure = train_each(runs, "run", lambda name, run: command.run(run, own[name]), stop)

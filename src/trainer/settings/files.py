@@ -26,6 +26,7 @@ class Entry:
     nests: str = ""  # "list", "nested list" or "map", where the file gave one
     tree: str = ""  # and that as YAML on one line
     items: tuple[str, ...] = ()  # of a "list"
+    written: str = ""  # the familiar name that it was translated from
 
 
 def read_entries(path: Path) -> list[Entry]:

@@ -2,17 +2,22 @@
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
-from trainer.errors import InputError, suggest
+from trainer.errors import InputError
 from trainer.settings import files, versions
 from trainer.settings.declare import Declaration, Derived, Kind, Settings, Values, flag, variable
+from trainer.settings.familiar import translation
+from trainer.settings.familiar.meaning import Context
 from trainer.settings.files import Entry
+from trainer.settings.spelling import suggest_setting
 from trainer.settings.urls import without_secrets
 
 S_co = TypeVar("S_co", bound=Settings, covariant=True)
@@ -37,6 +42,8 @@ class Resolved(Generic[S_co]):
     settings: S_co
     sources: Mapping[str, str]  # the layer that each value came from
     texts: Mapping[str, str] = dataclasses.field(default_factory=dict)  # and how it was written
+    # The familiar name by which a setting was given, if it was.
+    written: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def is_given(self, name: str) -> bool:
         """Whether the user set this, rather than a default, profile or preset."""
@@ -104,10 +111,12 @@ def resolve(
     `catalogue` holds the settings of one adapter, which override a config's.
     """
     declared = schema.declarations()
+    flagged = [Entry(name, text, flag(name)) for name, text in flags.items()]
+    others = {"flag": [entry for entry in flagged if not _is_own(entry, schema)]}
     layers = {
         "catalogue": _by_name(catalogue, declared),
         "environment": _by_name(_environment_entries(declared), declared),
-        "flag": _by_name([Entry(name, text, flag(name)) for name, text in flags.items()], declared),
+        "flag": _by_name([entry for entry in flagged if _is_own(entry, schema)], declared),
     }
 
     def naming(name: str) -> Entry | None:
@@ -123,7 +132,9 @@ def resolve(
     if entry := naming("config"):
         path = Path(str(_parse(entry, declared["config"])))
         meant = [line for line in files.read_entries(path) if line.name not in tolerated]
-        layers = {"config": _by_name(meant, declared), **layers}
+        others = {"config": [line for line in meant if not _is_own(line, schema)], **others}
+        own = [line for line in meant if _is_own(line, schema)]
+        layers = {"config": _by_name(own, declared), **layers}
         if "config" in layers["config"]:
             raise InputError(f"{layers['config']['config'].where}: one file cannot name another.")
     if entry := naming("preset"):
@@ -132,13 +143,16 @@ def resolve(
     if entry := naming("hardware"):
         path = files.pick(entry, files.hardware_profiles(), "hardware profile")
         layers = {"hardware": _by_name(files.read_entries(path), declared), **layers}
+    _add_familiar(layers, others, declared)
 
     values = {name: declaration.default for name, declaration in declared.items()}
     sources = dict.fromkeys(declared, "default")
     for layer, entries in layers.items():
         for name, entry in entries.items():
             values[name], sources[name] = _parse(entry, declared[name]), layer
-    texts = {name: entry.text for entries in layers.values() for name, entry in entries.items()}
+    final = {name: entry for entries in layers.values() for name, entry in entries.items()}
+    texts = {name: entry.text for name, entry in final.items()}
+    written = {name: entry.written for name, entry in final.items() if entry.written}
     settings = schema(**Values(values))
     try:
         settings.check()
@@ -148,7 +162,7 @@ def resolve(
         may_be_older = sources.get(versions.NAME) == "default"
         if not (values.get("extend") or (may_be_older and _suits_older_defaults(schema, values))):
             raise
-    resolved = Resolved(command, settings, sources, texts)
+    resolved = Resolved(command, settings, sources, texts, written)
     settings.check_given(resolved.is_given)
     return resolved
 
@@ -193,7 +207,8 @@ def unknown_variables(known_names: Collection[str]) -> list[str]:
     """A warning for each TRAINER_* variable that nothing reads. A value may be secret."""
     known = [*map(variable, known_names), *RESERVED_VARIABLES]
     return [
-        f"{name} is not a setting of this command and is ignored. {suggest(name, known)}".strip()
+        f"{name} is not a setting of this command and is ignored. "
+        f"{suggest_setting(name, known)}".strip()
         for name in sorted(os.environ)
         if name.startswith("TRAINER_") and name not in known
     ]
@@ -209,17 +224,71 @@ def _environment_entries(declared: Mapping[str, Declaration]) -> list[Entry]:
     ]
 
 
+def _is_own(entry: Entry, schema: type[Settings]) -> bool:
+    declared = schema.declarations()
+    return entry.name in schema.spellings() and not translation.has_their_value(entry, declared)
+
+
+def _add_familiar(
+    layers: dict[str, dict[str, Entry]],
+    others: Mapping[str, Sequence[Entry]],
+    declared: Mapping[str, Declaration],
+) -> None:
+    """Add the config's and the flags' `others` to their layers, or refuse all that are unknown."""
+    # A flag replaces the key of its name, even if it then sets nothing, as --fp16=false.
+    flagged = {entry.name for entry in others["flag"]}
+    others = {
+        layer: [entry for entry in entries if layer == "flag" or entry.name not in flagged]
+        for layer, entries in others.items()
+    }
+    for name in flagged:
+        layers.get("config", {}).pop(name, None)
+    users = [entries for layer, entries in layers.items() if layer in _USER_LAYERS]
+    given = {entry.name: entry.text for entry in chain(*others.values())}
+    given |= {name: entry.text for entries in users for name, entry in entries.items()}
+    context = Context(declared, given, _processes(layers, declared))
+    defaults = []
+    for layer, entries in others.items():
+        keys = [entry.name for entry in entries] + list(layers[layer])
+        found = translation.translate(entries, context)
+        own = {entry.name: entry for entry in found.entries} | layers[layer]
+        if layer == "config":
+            found.problems += translation.misread_keys(own, context, bool(entries))
+        if found.problems:
+            raise translation.refusal(found.problems, keys if layer == "config" else ())
+        for name, entry in _by_name(found.entries, declared).items():
+            _put(layers[layer], name, entry, declared[name])
+        defaults += [(layer, entry) for entry in found.defaults]
+    for layer, entry in reversed(defaults):
+        if not any(entry.name in entries for entries in users):
+            layers[layer][entry.name] = entry
+
+
+def _put(layer: dict[str, Entry], name: str, entry: Entry, declaration: Declaration) -> None:
+    earlier = layer.setdefault(name, entry)
+    if earlier is not entry and _parse(earlier, declaration) != _parse(entry, declaration):
+        raise InputError(f"{earlier.where} and {entry.where} disagree.", "Keep one of them.")
+
+
+def _processes(
+    layers: Mapping[str, Mapping[str, Entry]], declared: Mapping[str, Declaration]
+) -> int | None:
+    """How many processes will train, on all nodes; None if that depends on the GPUs found."""
+    size = os.environ.get("WORLD_SIZE", "")
+    if size.isdecimal() and int(size) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys():
+        return int(size)  # under the user's own torchrun
+    final = {name: entry for entries in layers.values() for name, entry in entries.items()}
+    counts = [_parse(final[name], declared[name]) for name in final.keys() & {"processes", "nodes"}]
+    return None if None in counts else math.prod(cast(list[int], counts))
+
+
 def _by_name(entries: Sequence[Entry], declared: Mapping[str, Declaration]) -> dict[str, Entry]:
     names = {spelling: name for name in declared for spelling in declared[name].spellings}
+    if unknown := [entry for entry in entries if entry.name not in names]:
+        problems = [translation.not_a_setting(e, declared, familiar=False) for e in unknown]
+        raise translation.refusal(problems)
     layer: dict[str, Entry] = {}
     for entry in entries:
-        if entry.name not in names and entry.nests == "map":
-            raise InputError(f"{entry.where} is not a setting.", "Write settings in no groups.")
-        if entry.name not in names:
-            raise InputError(
-                f"{entry.where} is not a setting.",
-                f"{suggest(entry.name, names)}--help lists them all.",
-            )
         if entry.tree and declared[names[entry.name]].parser.nests == "tree":
             entry = Entry(entry.name, entry.tree, entry.where)  # noqa: PLW2901
         if entry.nests == "list" and declared[names[entry.name]].parser.nests == "texts":

@@ -9,9 +9,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainer.errors import InputError, suggest
+from trainer.errors import InputError
 from trainer.settings import values as v
 from trainer.settings.declare import Declaration, Kind, Settings, flag, setting
+from trainer.settings.familiar.meaning import Context
+from trainer.settings.familiar.translation import RULES, accepted_by
+from trainer.settings.spelling import suggest_setting
 
 MOST_RUNS = 1000
 _FORM = "NAME=A,B,C, such as learning_rate=1e-4,3e-4"
@@ -49,20 +52,29 @@ class SweepSettings(Settings):
     ) -> dict[str, dict[str, str]]:
         """The varied flags of each run, by the name of its folder. `flags` are those of all."""
         declared = {key: own for own in schema.declarations().values() for key in own.spellings}
+        familiar = accepted_by(schema.declarations())
         axes: dict[str, dict[str, str]] = {}
         for item in self.vary or ():
             typed, _, texts = item.partition("=")
-            if (name := typed.lstrip("-").replace("-", "_")) not in declared:
-                raise InputError(f"--vary: {typed} is not a setting.", suggest(name, declared))
-            own = declared[name]
+            name = typed.lstrip("-").replace("-", "_")
+            cells = next(csv.reader([texts], skipinitialspace=True))
+            if name not in declared and name not in familiar:
+                hint = suggest_setting(name, [*declared, *familiar])
+                if name in RULES and not RULES[name].sets:
+                    hint = RULES[name].meaning("true", Context(declared, {})).note
+                raise InputError(f"--vary: {typed} is not a setting.", hint)
+            own = declared[familiar[name].sets if name in familiar else name]
+            key, spellings = (name, (name,)) if name in familiar else (own.name, own.spellings)
             if own.name == "out":
                 raise InputError("--vary: each run gets a folder of its own under --out.")
-            if own.name in axes or flags.keys() & own.spellings:
+            if key in axes or flags.keys() & spellings:
                 raise InputError(
                     f"{flag(name)} is varied, and given once more.", "Keep one --vary for it."
                 )
-            cells = next(csv.reader([texts], skipinitialspace=True))
-            axes[own.name] = {_label(own, text): text for text in cells}
+            axes[key] = {
+                _familiar_label(name, text) if name in familiar else _label(own, text): text
+                for text in cells
+            }
         if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
             raise InputError(f"--vary makes {count:,} runs, and the limit is {MOST_RUNS:,}.")
         return {
@@ -81,6 +93,11 @@ def _label(declared: Declaration, text: str) -> str:
         raise InputError(f"--vary {declared.shown_name} must be {error}, not {text!r}.") from None
     plain = value if isinstance(value, str) else "auto" if value is None else json.dumps(value)
     return f"{declared.name}={plain if _PLAIN_VALUE.fullmatch(plain) else _shortened(plain)}"
+
+
+def _familiar_label(name: str, text: str) -> str:
+    """The label of a familiar name, whose value is checked with the run's other settings."""
+    return f"{name}={text if _PLAIN_VALUE.fullmatch(text) else _shortened(text)}"
 
 
 def _folder(labels: list[str]) -> str:

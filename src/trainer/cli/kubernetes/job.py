@@ -210,6 +210,11 @@ class _Job:
         resolved, settings = self._resolved, self._settings
         given = {name: text for name, text in resolved.texts.items() if resolved.is_given(name)}
         given.pop("config", None)
+        if self._gpus > 1 and "batch_size" in resolved.written and "processes" not in given:
+            raise InputError(
+                f"{resolved.written['batch_size']} needs the number of processes.",
+                f"Add --processes {self._gpus}.",
+            )
         if self._gpus > 1 or (self._gpus and settings.nodes > 1):
             given.setdefault("processes", str(self._gpus))
         if settings.nodes > 1:

@@ -1,0 +1,1 @@
+"""The names of other trainers' settings, and what each means here."""
