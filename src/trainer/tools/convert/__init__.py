@@ -1,0 +1,1 @@
+"""`trainer convert`: the config of axolotl, LLaMA-Factory or TRL as one of ours."""
