@@ -49,6 +49,7 @@ def config(tmp_path):
         ("sft --gradient_checkpointing True", "sft --gradient-checkpointing"),
         ("lora --lora_target_modules a b --use_peft", "lora --target-modules a,b"),
         ('lora --lora_target_modules=["a","b"]', "lora --target-modules a,b"),
+        ("gpt --optimizer adamw_torch", "gpt --optimizer adamw"),
         ("dpo --use_peft False", "dpo --tune full"),
         ("sft --eval_steps 0.25 --max_steps 10", "sft --eval-interval 3 --max-steps 10"),
         ("sft --max_steps -1 --warmup_steps 0.2", "sft --warmup-ratio 0.2"),

@@ -34,7 +34,7 @@ wandb_name:
 hf_token: hf_secret
 own_password: hf_secret
 """
-FACTORY = "model_name_or_path: m\nstage: dpo\npref_loss: simpo\nlora_rank: 4\ndataset: tides,lost\n"
+FACTORY = "model_name_or_path: m\nstage: DPO\npref_loss: simpo\nlora_rank: 4\ndataset: tides,lost\n"
 TRL = "model_name_or_path: m\ndataset_name: harbour/logs\n"
 OPTIONS = resolve("convert", ConvertSettings, {}).settings
 

@@ -88,6 +88,7 @@ ACCEPTED = {name: rule for names, rule in _BY_NAMES.items() for name in names.sp
 WIDER_THERE = {
     "max_steps": Rule(c.max_steps, "warmup_ratio"),
     "warmup_steps": Rule(c.warmup_steps, "warmup_ratio"),
+    "optimizer": Rule(c.optimizer, "optimizer"),
     "save_steps": c.interval("save_interval"),
 }
 # Switches of ours that TRL's users follow with True or False.

@@ -125,7 +125,7 @@ _OWN_RULES = {
     "truncation_mode": lacking(differs("A long record is cut at its end."), "keep_start"),
     "resume_from_checkpoint": Rule(conversions.resume),
 }
-_ONLY_CONVERTED = (
+ONLY_CONVERTED = (
     "datasets test_datasets eval_dataset dataset_dir dataset_mixer dataset_mixture "
     "dataset_splits stage rl finetuning_type template special_tokens lora_target_linear "
     "lora_model_dir adapter_name_or_path quantization_bit quantization_method saves_per_epoch "
@@ -136,7 +136,7 @@ _BY_NAMES = {
     **{names: always(automatic(note)) for names, note in _AUTOMATIC.items()},
     **{names: lacking(no_equal(note)) for names, note in _NO_EQUAL.items()},
     **{names: lacking(differs(note)) for names, note in _DIFFERS.items()},
-    _ONLY_CONVERTED: always(no_equal("`trainer convert` reads it in another trainer's file.")),
+    ONLY_CONVERTED: always(no_equal("`trainer convert` reads it in another trainer's file.")),
     "dataset": always(no_equal("Set `data`: a file, a folder, or hf:NAME.")),
     **_OWN_RULES,
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trainer.errors import InputError
 from trainer.settings.declare import Declaration, flag
 from trainer.settings.familiar.accepted import ACCEPTED, WIDER_THERE
-from trainer.settings.familiar.explained import EXPLAINED
+from trainer.settings.familiar.explained import EXPLAINED, ONLY_CONVERTED
 from trainer.settings.familiar.meaning import Context, Fate, Meaning, Rule
 from trainer.settings.familiar.projects import project_of
 from trainer.settings.files import Entry
@@ -52,6 +52,8 @@ def accepted_by(declared: Mapping[str, Declaration]) -> dict[str, Rule]:
 def has_their_value(entry: Entry, declared: Mapping[str, Declaration]) -> bool:
     """Whether a name that we share has a value that only they take, as in max_steps: -1."""
     if entry.name in WIDER_THERE and WIDER_THERE[entry.name].sets in declared:
+        if entry.name == "optimizer":
+            return entry.text.startswith(("adamw_", "paged_adamw"))
         with suppress(ValueError):
             return entry.text == "-1" if entry.name == "max_steps" else 0 < float(entry.text) < 1
     return False
@@ -148,4 +150,6 @@ def _explained(entry: Entry, meaning: Meaning) -> str:
     advice = f"The nearest is {' '.join(nearest)}." if nearest else ""
     if meaning.fate is Fate.AUTOMATIC:
         advice = "Leave it out."
-    return f"{entry.where} {_VERDICTS[meaning.fate]}.\n{meaning.note} {advice}".strip()
+    is_converted = entry.name in ONLY_CONVERTED.split()
+    verdict = "is not a setting here" if is_converted else _VERDICTS[meaning.fate]
+    return f"{entry.where} {verdict}.\n{meaning.note} {advice}".strip()

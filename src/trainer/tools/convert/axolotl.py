@@ -38,7 +38,7 @@ _OWN_PROMPT = differs(
 
 def method_and_adapter(keys: Keys, _name: str) -> tuple[str, bool]:
     is_text = "pretraining_dataset" in keys.left
-    method = "pretraining" if is_text else keys.text("rl", "sft")
+    method = "pretraining" if is_text else keys.word("rl", "sft")
     is_reward = not is_off(keys.text("reward_model") + keys.text("process_reward_model"))
     return "reward model" if is_reward else method, "adapter" in keys.left
 
@@ -50,7 +50,7 @@ def read(draft: Draft) -> None:
     take_adapter_to_continue(draft, "lora_model_dir", "base_model")
     keys.take("base_model", mapped(model=keys.text("base_model")))
     keys.take("rl", into("the command"))
-    is_lora = keys.text("adapter") in LORA_METHODS
+    is_lora = keys.word("adapter") in LORA_METHODS
     keys.take("adapter", into("the command") if is_lora else differs("It becomes plain LoRA."))
     if not is_off(keys.text("lora_target_linear")):
         keys.take("lora_target_linear", mapped(target_modules="all-linear"))

@@ -29,6 +29,10 @@ class Keys:
             raise InputError(f"{self.prefix}{key} takes one value.")
         return value
 
+    def word(self, key: str, default: str = "") -> str:
+        """A value that is one of a few choices, in any case."""
+        return self.text(key, default).lower()
+
     def take(self, key: str, meaning: Meaning) -> None:
         if key in self.left:
             del self.left[key]

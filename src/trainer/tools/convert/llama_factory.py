@@ -29,7 +29,7 @@ _FOUND_AS = {
 
 
 def method_and_adapter(keys: Keys, _name: str) -> tuple[str, bool]:
-    return keys.text("stage", "sft"), keys.text("finetuning_type") not in ("full", "freeze")
+    return keys.word("stage", "sft"), keys.word("finetuning_type") not in ("full", "freeze")
 
 
 def read(draft: Draft) -> None:
@@ -40,11 +40,11 @@ def read(draft: Draft) -> None:
         draft.defaults |= {"lora_rank": "8", "lora_alpha": str(alpha), "lora_target": "all"}
     if draft.pipeline.trains_on_preferences:
         draft.defaults["pref_beta"] = "0.1"
-        if keys.text("pref_loss") == "orpo":
+        if keys.word("pref_loss") == "orpo":
             draft.our_defaults["train_on"] = "answers"
     keys.take("stage", into("the command"))
     nearest = differs(f"It trains {'plain LoRA' if draft.has_adapter else 'all weights'} instead.")
-    is_offered = keys.text("finetuning_type") in (*LORA_METHODS, "full")
+    is_offered = keys.word("finetuning_type") in (*LORA_METHODS, "full")
     keys.take("finetuning_type", into("the command") if is_offered else nearest)
     take_adapter_to_continue(draft, "adapter_name_or_path", "model_name_or_path")
     take_template(draft, "template")
@@ -60,7 +60,7 @@ def _take_quantization(keys: Keys) -> None:
     nf4 = mapped(quantize_base="nf4")
     other = differs("The base is not quantised: quantize_base is nf4, or on a CPU int8.")
     keys.take("quantization_bit", nf4 if keys.text("quantization_bit") == "4" else other)
-    is_same = keys.text("quantization_method") in ("bnb", "bitsandbytes")
+    is_same = keys.word("quantization_method") in ("bnb", "bitsandbytes")
     note = "4 bits are bitsandbytes' NF4 here."
     keys.take("quantization_method", automatic(note) if is_same else differs(note))
 

@@ -33,7 +33,6 @@ FILE_RULES: dict[str, Rule] = {
     **{name: renamed(name) for name in _SAME},
     "gradient_accumulation_steps": renamed("grad_accum"),
     "early_stopping_patience": renamed("patience"),
-    "optimizer": RULES["optim"],
     "dtype": RULES["torch_dtype"],
     "num_processes": renamed("processes"),
     "report_to": Rule(conversions.trackers, "report_to", "list"),
