@@ -91,7 +91,7 @@ gpu-check *args:
 install-test *args:
     pytest -m install "$@"
 
-# Run the README's commands as they stand; needs the hub and llama.cpp.
+# Run the README's commands and the notebook as they stand; needs the hub and llama.cpp.
 readme-test *args:
     pytest -m readme "$@"
 

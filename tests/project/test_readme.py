@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import IMAGES, ROOT, program, prose, readme_commands
+from helpers import IMAGES, ROOT, manifest, pairs, program, prose, readme_commands, write_jsonl
 
 
 @pytest.mark.readme
@@ -23,6 +23,7 @@ def test_from_text_to_a_sample_and_from_a_table_to_an_adapter_in_llama_cpp(train
     with (tmp_path / "questions.csv").open("w", newline="") as file:
         rows = [json.loads(record).values() for record in records]
         csv.writer(file).writerows([("question", "answer"), *rows])
+    write_jsonl(tmp_path / "pairs.jsonl", pairs(4))
     folders = [Path(sys.executable).parent, Path(program("llama-cli")).parent, os.environ["PATH"]]
     own = [line for line in readme_commands() if not line.startswith(("./just", "docker"))]
     ran = subprocess.run(
@@ -39,6 +40,7 @@ def test_from_text_to_a_sample_and_from_a_table_to_an_adapter_in_llama_cpp(train
     )
     assert re.search(r"> Who are you\?\s+\S", ran.stdout)  # llama.cpp's answer
     assert "kind: Job" in ran.stdout
+    assert {manifest(run)["status"] for run in tmp_path.glob("runs/*")} == {"finished"}
 
 
 def test_each_docker_command_names_an_image_and_settings_that_resolve(trainer):
