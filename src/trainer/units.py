@@ -1,4 +1,4 @@
-"""Counts, sizes and times in the words that people use."""
+"""Counts, sizes, times and names as people read them."""
 
 import math
 
@@ -32,3 +32,8 @@ def format_rate(rate: float) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun in the singular or plural, such as "1 step" or "1,200 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Text for one cell or line: line breaks, tabs and invisible characters are escaped too."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

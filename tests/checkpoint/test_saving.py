@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save
 
 from trainer.checkpoint import state
 from trainer.checkpoint.sharded import divide
-from trainer.checkpoint.tensor_files import _TYPE_NAMES, write_all
+from trainer.checkpoint.writing import _TYPE_NAMES, write_all
 from trainer.runs.checkpoints import verify
 
 

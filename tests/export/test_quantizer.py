@@ -13,7 +13,7 @@ import pytest
 from helpers import contents, manifest, program, spawn, thorough, wait_for
 from tiny_models import saved_model
 
-from trainer.settings.reporting import LLAMA_CPP_TYPES
+from trainer.settings.weight_types import LLAMA_CPP_TYPES
 from trainer.storage.files import sha256_file
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.03}

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from trainer.checkpoint.state import Parts, StreamedState
-from trainer.checkpoint.tensor_files import Outline, write_tensors
+from trainer.checkpoint.writing import Outline, write_tensors
 from trainer.distributed.torch_group import gather_aside, side_group
 from trainer.errors import StoreError, TrainerError, first_line
 from trainer.host.faults import explain_fault

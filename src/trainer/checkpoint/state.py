@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from trainer.checkpoint.tensor_files import Outline, write_all, write_tensors
+from trainer.checkpoint.writing import Outline, write_all, write_tensors
 from trainer.distributed.strategy import ParallelStrategy
 from trainer.errors import InputError
 from trainer.export.folder import ModelFolder

@@ -19,7 +19,7 @@ from trainer.host.monitor import usage
 from trainer.progress import Advance, Display
 from trainer.runs.journal import timestamp
 from trainer.storage.objects.places import as_urls
-from trainer.units import format_bytes, format_duration, format_rate
+from trainer.units import format_bytes, format_duration, format_rate, printable
 
 # Slow work prints a line this often, to show that it is alive.
 _SECONDS_OF_SILENCE = 30.0
@@ -82,11 +82,6 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def printable(text: str) -> str:
-    """Text for one cell or line: line breaks, tabs and invisible characters are escaped too."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def format_loss(loss: float | None) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from trainer.cli.display import aligned, printable, write_result
+from trainer.cli.display import aligned, write_result
 from trainer.errors import TrainerError
 from trainer.pipelines.registry import PIPELINES
 from trainer.settings.layers import Resolved
 from trainer.settings.tools import DoctorSettings
 from trainer.tools.doctor import Check, examine
+from trainer.units import printable
 
 _GIB = 1 << 30
 # The first includes activations and scratch space. The second is needed whatever the model.

@@ -18,10 +18,10 @@ from rich.progress import (
 from rich.table import Column
 from rich.text import Text
 
-from trainer.cli.display import PlainDisplay, describe_usage, format_loss, printable
+from trainer.cli.display import PlainDisplay, describe_usage, format_loss
 from trainer.cli.escaping import escaped
 from trainer.progress import Advance
-from trainer.units import format_duration, format_rate
+from trainer.units import format_duration, format_rate, printable
 
 _STYLES = {"warning": "yellow", "error": "red"}
 

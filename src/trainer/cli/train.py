@@ -16,7 +16,7 @@ from trainer.host.libraries import lower_priority
 from trainer.host.signals import StopRequest
 from trainer.launch.dry_run import dry_run
 from trainer.launch.extension import with_settings_of_run
-from trainer.launch.places import out_folder
+from trainer.launch.folders import out_folder
 from trainer.launch.start import launch, look_at_run, pin_cpu, run_as_rank
 from trainer.pipelines.pipeline import Pipeline
 from trainer.settings.adapter import FamilySettings

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.engine.task import Task
 from trainer.errors import InputError
-from trainer.launch.places import origin_path, out_folder, start_folder
+from trainer.launch.folders import origin_path, out_folder, start_folder
 from trainer.launch.recorded import located
 from trainer.runs.folder import RunFolder, find_checkpoint
 from trainer.runs.manifest import Manifest

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from trainer.errors import InputError, LastingError
+from trainer.launch.folders import origin_path, start_folder
 from trainer.launch.found import FoundRun
-from trainer.launch.places import origin_path, start_folder
 from trainer.runs.checkpoints import Checkpoint
 from trainer.runs.comparison import changed_side_inputs
 from trainer.runs.folder import find_checkpoint

@@ -10,9 +10,9 @@ from trainer.host.libraries import share_cores_if_short
 from trainer.host.portable import pin_this_process
 from trainer.host.signals import StopRequest
 from trainer.launch.attempt import Attempt
+from trainer.launch.folders import out_folder
 from trainer.launch.found import FoundRun
 from trainer.launch.inputs import Expected
-from trainer.launch.places import out_folder
 from trainer.launch.restarts import with_restarts
 from trainer.launch.stored_run import need_of, storing_what_is_left
 from trainer.launch.torchrun import count_processes, run_under_torchrun

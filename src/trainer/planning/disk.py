@@ -8,8 +8,8 @@ from trainer.engine.pace import count_evaluations_and_saves
 from trainer.engine.task import Task
 from trainer.errors import TrainerError
 from trainer.runs.folder import RunFolder
-from trainer.settings.reporting import LLAMA_CPP_TYPES
 from trainer.settings.urls import is_url
+from trainer.settings.weight_types import LLAMA_CPP_TYPES
 from trainer.storage.objects import places
 from trainer.storage.volumes import free_bytes
 from trainer.units import format_bytes

@@ -15,7 +15,7 @@ from trainer.runs.manifest import Manifest, read_if_valid
 from trainer.runs.results import BEST_RECORD, MODEL, model_problem
 from trainer.runs.schemas import BestRecord, EventLine, MetricsLine, find_problem, reading_problem
 from trainer.runs.segments import SegmentModels
-from trainer.settings.reporting import WEIGHT_TYPES
+from trainer.settings.weight_types import WEIGHT_TYPES
 from trainer.storage import files
 from trainer.storage.json_files import DamageError, read_json
 from trainer.storage.volumes import RUN_CACHE

@@ -7,9 +7,9 @@ from typing import ClassVar
 from trainer.errors import InputError
 from trainer.settings import values as v
 from trainer.settings.declare import Derived, Kind, Settings, When, setting, when_set_to
-from trainer.settings.reporting import ADAPTER_TYPES
 from trainer.settings.training import TrainSettings
 from trainer.settings.versions import revised
+from trainer.settings.weight_types import ADAPTER_TYPES
 
 ADAPTER_SHAPE = (
     "rank",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trainer.errors import InputError
 from trainer.settings import values as v
 from trainer.settings.declare import Kind, Settings, setting
+from trainer.settings.secrets import names_a_secret
 
 
 def _matching(pattern: str, placeholder: str, expected: str) -> v.Parser:
@@ -72,7 +73,6 @@ _SECRETS = v.Parser(
 _ASSIGNMENTS = v.Parser("NAME=VALUE", _whole_texts, nests="tree")
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
 _FROM_SECRET = rf"{_DOMAIN}|{_VARIABLE}={_DOMAIN}(:(?!\.\.|\.$)[A-Za-z0-9_.-]{{1,253}})?"
-_NAME_OF_A_KEY = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|KEY|KEY_ID)$", re.IGNORECASE)
 _PASSWORD_IN_URL = re.compile(r"://[^/@\s]*:[^/@\s]+@")
 _SET_BY_THE_JOB = ("NVIDIA_VISIBLE_DEVICES", "JOB_COMPLETION_INDEX")
 
@@ -204,7 +204,7 @@ class JobSettings(Settings):
                 "--env must be NAME=VALUE, in UTF-8.", "For example: AWS_REGION=eu-west-1"
             )
         for name, text in _pairs(self.env):
-            if _NAME_OF_A_KEY.search(name) or _PASSWORD_IN_URL.search(text):
+            if names_a_secret(name) or _PASSWORD_IN_URL.search(text):
                 raise InputError(
                     f"--env {name} would print a secret into the manifest.",
                     f"Put it in a Secret, and pass --env-from-secret {name}=SECRET:KEY.",

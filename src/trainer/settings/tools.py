@@ -13,11 +13,11 @@ from trainer.settings.custom import FACTORY, FactorySettings
 from trainer.settings.declare import Kind, Settings, When, setting
 from trainer.settings.image import volume
 from trainer.settings.records import HubSettings, PreferenceFieldSettings
-from trainer.settings.reporting import FLOAT_TYPES, QUANTIZE, QUANTIZE_TYPES
 from trainer.settings.scoring import METRICS, AnswerSettings
 from trainer.settings.sources import SOURCES, Sources
 from trainer.settings.text import TextSettings
 from trainer.settings.training import MemorySettings
+from trainer.settings.weight_types import FLOAT_TYPES, QUANTIZE, QUANTIZE_TYPES
 
 _WHEN_SAMPLING = When(lambda s: s["temperature"] > 0, "with a --temperature above 0")
 

@@ -32,9 +32,9 @@ from trainer.reporting.card import merged_card
 from trainer.runs.checkpoints import WEIGHTS
 from trainer.runs.folder import ADAPTER_CONFIG, CARD, MANIFEST, export_name, run_that_owns
 from trainer.runs.stored.reading import run_around
-from trainer.settings.reporting import ADAPTER_TYPES
 from trainer.settings.tools import ExportSettings
 from trainer.settings.urls import is_url
+from trainer.settings.weight_types import ADAPTER_TYPES
 from trainer.storage import volumes
 from trainer.storage.files import partial_path
 from trainer.storage.objects.copies import writing_to

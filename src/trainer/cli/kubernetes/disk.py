@@ -9,6 +9,7 @@ import math
 import re
 
 from trainer.cli.kubernetes.paths import Paths, is_downloaded
+from trainer.models.footprint import gpt_footprint
 from trainer.settings.adapter import adapter_settings
 from trainer.settings.layers import Resolved
 from trainer.settings.pretraining import PretrainingSettings
@@ -77,8 +78,7 @@ def _count_parameters(resolved: Resolved[TrainSettings]) -> float | None:
     if isinstance(settings, PretrainingSettings):
         if settings.time_budget and not any(map(resolved.is_given, ("preset", *settings.SHAPE))):
             return None
-        layer = 4 * settings.n_embd + 3 * settings.mlp_width
-        return settings.n_embd * (settings.n_layer * layer + _ASSUMED_VOCABULARY)
+        return gpt_footprint(settings, settings.seq_len, _ASSUMED_VOCABULARY).parameters
     path = (_base_model(settings) or "").lower()
     for part in reversed(path.split("/")):
         sizes = [

@@ -12,7 +12,7 @@ from trainer.export.destination import Destination
 from trainer.export.gguf.file import GgufFile
 from trainer.host.limits import usable_cores
 from trainer.runs.folder import unquantized_name
-from trainer.settings.reporting import LLAMA_CPP_TYPES
+from trainer.settings.weight_types import LLAMA_CPP_TYPES
 
 PROGRAM = "llama-quantize"
 _SUPER_BLOCK = 256  # the k-quants and iq4_xs store a row in blocks of this many weights

@@ -127,6 +127,7 @@ class Copies:
 
 
 def _identity(status: os.stat_result) -> list[int]:
+    """Without the ctime, which also changes when a run renames or deletes the file."""
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 

@@ -9,6 +9,7 @@ import yaml
 
 from trainer.settings.familiar.meaning import Fate, Meaning
 from trainer.tools.convert.conversion import Conversion, Setting
+from trainer.units import printable
 
 _HEADINGS = {
     Fate.DIFFERS: "No equal here, so this run may train something else",
@@ -82,7 +83,7 @@ def _in_words(meaning: Meaning) -> str:
 
 def _section(heading: str, items: Iterable[str]) -> list[str]:
     wrapper = textwrap.TextWrapper(96, "  ", "      ", break_on_hyphens=False)
-    lines = [line for item in items for line in wrapper.wrap(_printable(item))]
+    lines = [line for item in items for line in wrapper.wrap(printable(item))]
     return [f"{heading}:", *lines, ""] if lines else []
 
 
@@ -102,9 +103,4 @@ def _dumped(settings: Mapping[str, Setting]) -> str:
 
 
 def _comments(lines: Iterable[str]) -> str:
-    return "".join(f"# {_printable(line)}".rstrip() + "\n" for line in lines)
-
-
-def _printable(text: str) -> str:
-    """The text with nothing that would end a comment."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(f"# {printable(line)}".rstrip() + "\n" for line in lines)

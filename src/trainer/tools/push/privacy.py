@@ -16,6 +16,7 @@ from trainer.runs.folder import ADAPTER_CONFIG
 from trainer.runs.manifest import Manifest
 from trainer.settings import values
 from trainer.settings.declare import Declaration
+from trainer.settings.secrets import names_a_secret
 from trainer.settings.sources import SOURCES, paths_of
 from trainer.settings.urls import SCHEMES, is_url
 
@@ -23,7 +24,6 @@ BASE_KEY = "base_model_name_or_path"
 _PATH_KEY = re.compile(r"(.*_)?(path|file|dir)")
 _OF_PATHS = (values.PATH, values.PATH_OR_URL, values.TOKENIZER, SOURCES)
 _TOKEN_KEYS = ("token", "use_auth_token", "hf_token")
-_SECRET_VARIABLE = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|(API|ACCESS|ACCOUNT)_KEY)")
 _SHORTEST_SECRET = 12  # a shorter one may be any word
 _BUCKET = rf"\b(?:{'|'.join(SCHEMES)})://[\w.-]+"
 _PATTERNS = {
@@ -84,7 +84,7 @@ class Guard:
         secrets = {
             f"the value of {name}": value
             for name, value in os.environ.items()
-            if _SECRET_VARIABLE.fullmatch(name)
+            if names_a_secret(name)
         }
         secrets["your token for the hub"] = token or ""
         self._secrets = {what: own for what, own in secrets.items() if len(own) >= _SHORTEST_SECRET}
