@@ -1,13 +1,16 @@
 """Keywords, tables and functions as a command's flags and files."""
 
 import functools
+import importlib
 import json
 import math
 import os.path
 import re
+import sys
 import textwrap
 from datetime import timedelta
 from pathlib import Path
+from random import random
 
 import datasets
 import numpy as np
@@ -156,8 +159,55 @@ def test_what_cannot_be_passed_is_named():
 
     for function, cause in [
         (lambda: frame, "metric uses frame, which is a DataFrame"),
-        (counts, "sets the global CALLS"),
+        (counts, "sets the outer variable CALLS"),
         (eval("lambda: 1"), "source of <lambda> cannot be found"),
     ]:
         with pytest.raises(InputError, match=cause):
             passed(function)
+
+
+def test_functions_that_share_a_container_still_share_it():
+    seen, half = {}, np.float64(0.5)
+
+    def note(text):
+        seen[text] = half + 0 * random()
+
+    def score(text):
+        note(text)
+        return seen.get(text)
+
+    assert passed(score).function("a") == 0.5
+
+
+def test_what_another_import_or_reading_would_change_is_refused(tmp_path, monkeypatch):
+    source = (
+        "LIMIT = 1\ndef limit():\n    return LIMIT\ndef make():\n    return lambda: 1 + LIMIT\n"
+    )
+    (file := tmp_path / "own_limits.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("own_limits")
+    monkeypatch.setitem(sys.modules, "own_limits", module)
+    module.LIMIT = 7
+    for function in (module.limit, lambda: module.LIMIT):
+        with pytest.raises(InputError, match=r"own_limits\.LIMIT is not what"):
+            passed(function)
+    assert passed(module.make()).function() == 8
+    file.write_text(source.replace("1 + LIMIT", "1 - LIMIT") + "\n")
+    with pytest.raises(InputError, match="has changed since"):
+        passed(module.make())
+
+
+def test_an_error_in_a_function_quotes_its_line():
+    arguments = Arguments(["lora"], PIPELINES["lora"].settings, {"metric": lambda: 1 / 0})
+    code = NamedCode(json.loads(arguments.words[1].partition("=")[2])[0], "--metric")
+    with pytest.raises(InputError) as caught, code.running("It", InputError):
+        code.function()
+    said = arguments.in_callers_words(str(caught.value))
+    assert said.startswith("metric: It failed at `_function = lambda: 1 / 0`")
+
+
+def test_the_keywords_of_trls_trainers_work_or_say_what_to_give():
+    own = settings_of(train_dataset=ROWS, eval_dataset=questions(2))
+    assert (lines(Path(own.data)), lines(Path(own.val_data))) == (ROWS, questions(2))
+    with pytest.raises(InputError, match="Give on_step"):
+        settings_of(callbacks=[object()])

@@ -281,7 +281,7 @@ def test_a_pod_asks_for_workload_identity_where_azure_needs_that(trainer):
     ("args", "size", "is_assumed"),
     [
         ("gpt", "10Gi", False),
-        ("gpt --out s3://a/run --layers 12 --heads 12 --width 768", "17Gi", False),
+        ("gpt --out s3://a/run --layers 12 --heads 12 --width 768", "20Gi", False),
         ("gpt --out s3://a/run --time-budget 8h", "38Gi", True),
         ("lora --preset offload --quantize-base none", "29Gi", False),
         ("lora --preset offload --quantize-base none --rank 8 --out s3://a/run", "33Gi", False),

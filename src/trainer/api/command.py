@@ -56,7 +56,7 @@ def run_command(
             start_new_session=True,  # an interrupt comes once, through this process
         ) as child:
             try:
-                outcome, error = _follow(child, on_event)
+                outcome, error = _follow(child, lambda event: on_event(_reworded(event, arguments)))
             finally:
                 child.kill()
         with suppress(OSError, ValueError):
@@ -66,6 +66,13 @@ def run_command(
     message = error or outcome.ending.get("message") or _without_a_word(child.returncode)
     kind = InputError if child.returncode == EXIT_BAD_INPUT else TrainerError
     raise kind(arguments.in_callers_words(message))
+
+
+def _reworded(event: Event, arguments: Arguments) -> Event:
+    is_message = isinstance(event.get("message"), str)
+    return (
+        event | {"message": arguments.in_callers_words(event["message"])} if is_message else event
+    )
 
 
 def _follow(
@@ -91,8 +98,8 @@ def _follow(
                 raise
             raised = interruption
             child.send_signal(signal.SIGTERM)
-    if raised and child.returncode in (0, EXIT_STOPPED, -signal.SIGTERM):
-        raise raised
+    if raised:
+        raise raised from (TrainerError(error) if error else None)
     return outcome, error
 
 

@@ -6,33 +6,32 @@ the command line can replay it, and nothing is pickled.
 """
 
 import ast
-import dis
 import functools
 import inspect
 import math
+import random
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from trainer.api.files import keeping
+from trainer.api.syntax import REMEDY, codes_in, definition_of, require_as_imported, values_used
 from trainer.errors import InputError
 
+FILE_NAME = "passed_function.py"
 _HEADER = '''"""Written by trainer, from a function that was passed in Python."""
 
 from importlib import import_module as _module
 '''
-_REMEDY = "Put the function in a .py file, with what it needs, and import it from there."
-
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def function_spec(function: Callable[..., Any], unnamed: str) -> str:
     """The function's FILE.py:NAME or MODULE:NAME. A lambda gets the name `unnamed`."""
     if _is_importable(function):
-        module = sys.modules[function.__module__]
+        require_as_imported(module := sys.modules[function.__module__])
         is_file = not module.__package__ and str(module.__file__).endswith(".py")
         return f"{module.__file__ if is_file else module.__name__}:{function.__qualname__}"
     name = getattr(getattr(function, "func", function), "__name__", "")
@@ -41,8 +40,8 @@ def function_spec(function: Callable[..., Any], unnamed: str) -> str:
     last_line = f"{name} = {source.expression(function, name)}\n"
     with keeping() as written:
         text = "\n\n".join([_HEADER, *source.makers, last_line])
-        (written.folder / "function.py").write_text(text, encoding="utf-8")
-    return f"{written.folder / 'function.py'}:{name}"
+        (written.folder / FILE_NAME).write_text(text, encoding="utf-8")
+    return f"{written.folder / FILE_NAME}:{name}"
 
 
 class _Source:
@@ -51,6 +50,7 @@ class _Source:
     def __init__(self, name: str) -> None:
         self.makers: list[str] = []
         self._name = name
+        self._shared: dict[int, tuple[str, object]] = {}  # by id, with the value to keep that valid
         self._under_way: list[FunctionType] = []
 
     def expression(self, value: Any, name: str) -> str:
@@ -74,22 +74,39 @@ class _Source:
             parts = each(value.func), f"*{each(value.args)}", f"**{each(value.keywords)}"
             return f"_module('functools').partial({', '.join(parts)})"
         if isinstance(value, ModuleType) and value.__name__ != "__main__":
+            require_as_imported(value)
             return f"_module({value.__name__!r})"
+        if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+            return f"_module('numpy').{kind.__name__}({each(value.item())})"
+        own_name = str(getattr(value, "__name__", ""))
+        if getattr(random, own_name, None) is value:  # a method of that module's hidden generator
+            return f"_module('random').{own_name}"
         if _is_importable(value):
+            require_as_imported(sys.modules[value.__module__])
             return f"_module({value.__module__!r}).{value.__qualname__}"
         if kind is FunctionType and value not in self._under_way:
             return self._made(value)
         what = "calls it back" if kind is FunctionType else f"is a {kind.__name__}"
         uses = f"{self._name} uses {name}, which" if name != self._name else name
-        raise InputError(f"{uses} {what}, and cannot be passed to the run's process.", _REMEDY)
+        raise InputError(f"{uses} {what}, and cannot be passed to the run's process.", REMEDY)
+
+    def _once(self, value: Any, name: str) -> str:
+        """The same, but a container that several functions use stays one."""
+        if type(value) not in (list, dict, set):
+            return self.expression(value, name)
+        if id(value) not in self._shared:
+            text = self.expression(value, name)
+            self._shared[id(value)] = f"_value_{len(self._shared) + 1}", value
+            self.makers.append(f"{self._shared[id(value)][0]} = {text}\n")
+        return self._shared[id(value)][0]
 
     def _made(self, function: FunctionType) -> str:
         self._under_way.append(function)
-        node, code, lines = _definition(function), function.__code__, []
-        attributes = {name for inner in _codes(code) for name in inner.co_names}
-        for name, value in _uses(function).items():
+        node, code, lines = definition_of(function), function.__code__, []
+        attributes = {name for inner in codes_in(code) for name in inner.co_names}
+        for name, value in values_used(function).items():
             if value is not function or name != code.co_name:
-                lines.append(f"{name} = {self.expression(value, name)}")
+                lines.append(f"{name} = {self._once(value, name)}")
             if isinstance(value, ModuleType):  # as after `import scipy.stats`
                 inner = sorted(sys.modules.keys() & {f"{value.__name__}.{a}" for a in attributes})
                 lines += [f"_module({own!r})" for own in inner]
@@ -116,57 +133,3 @@ def _is_importable(value: Any) -> bool:
     for part in parts:
         found = getattr(found, part, None)
     return found is value or (inspect.ismethod(value) and found == value)
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _uses(function: FunctionType) -> dict[str, Any]:
-    """The values of the names that a function takes from its module and from around it."""
-    steps = [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
-    if stored := [step.argval for step in steps if step.opname == "STORE_GLOBAL"]:
-        raise InputError(
-            f"{function.__name__} sets the global {stored[0]}, but runs in another process.",
-            "Return scores only. `on_step` sees them in this one.",
-        )
-    names = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-    used = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return used | {name: cell.cell_contents for name, cell in cells}
-
-
-def _definition(function: FunctionType) -> Definition:
-    """A function's syntax tree, less what was evaluated when it was defined."""
-    code = function.__code__
-    try:
-        tree = ast.parse("".join(inspect.findsource(code)[0]))
-    except (OSError, SyntaxError):
-        tree = ast.parse("")
-    found = [node for node in ast.walk(tree) if isinstance(node, Definition) and _is_of(node, code)]
-    if not found:
-        raise InputError(f"The source of {function.__name__} cannot be found.", _REMEDY)
-    node = found[-1]  # of lambdas within each other, the innermost that holds all its code
-    arguments = node.args
-    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-    for argument in ast.walk(arguments):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
-    if not isinstance(node, ast.Lambda):
-        node.decorator_list, node.returns = [], None
-    return node
-
-
-def _is_of(node: Definition, code: CodeType) -> bool:
-    if not isinstance(node, ast.Lambda):
-        first = min(own.lineno for own in (node, *node.decorator_list))
-        return (node.name, first) == (code.co_name, code.co_firstlineno)
-    # A line may have several. Code knows where each of its instructions came from.
-    starts = [(line, start) for line, _, start, end in code.co_positions() if line and start != end]
-    body = node.body
-    span = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
-    holds_all = all(span[0] <= (line, start or 0) <= span[1] for line, start in starts)
-    return code.co_name == "<lambda>" and node.lineno == code.co_firstlineno and holds_all

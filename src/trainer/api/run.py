@@ -77,6 +77,10 @@ class Run:
 
         A prompt is a text, or a list of dicts with `role` and `content`. Returns the new text.
         """
+        if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+            raise InputError(
+                "The prompts must be a text or a list.", "Of a table, give one column."
+            )
         asked = [prompts] if isinstance(prompts, str) else list(map(_checked, prompts))
         if not asked:
             return []
@@ -84,7 +88,10 @@ class Run:
         return texts[0] if isinstance(prompts, str) else texts
 
     def evaluate(self, data: Any = None, **settings: Any) -> dict[str, Any]:
-        """What `trainer eval --json` reports of `data`, by default the run's validation data."""
+        """What `trainer eval --json` reports of `data`, by default the run's validation data.
+
+        A run of `grpo` has no loss, so give its rewards as `metric`.
+        """
         return self._ask("eval", EvalSettings, {"data": data, **settings})
 
     def export(self, out: str | os.PathLike[str], **settings: Any) -> str:

@@ -14,7 +14,7 @@ from trainer.host.libraries import set_up_libraries
 from trainer.host.signals import StopRequest
 from trainer.units import format_bytes
 
-_HELP = """Upload a result, its card and its GGUF files to the Hugging Face Hub.
+_HELP = """Upload a result and its card to the Hugging Face Hub.
 
 RUN is a finished run, its best/ or a model folder. A new repository is private. The token comes \
 from HF_TOKEN or `hf auth login`."""

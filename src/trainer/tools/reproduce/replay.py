@@ -35,6 +35,7 @@ from trainer.tools.reproduce.phases import Phase, find_origin
 _MOVABLE = ("data", "val_data", "model", "base_model", "tokenizer", "chat_template", "init_weights")
 # The free settings that shape the run folder. No other free one is taken from the recorded run.
 _REUSED_FREE = (
+    "preset",  # only its name, for the log
     "eval_interval",
     "eval_iters",
     "save_interval",
