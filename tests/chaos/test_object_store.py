@@ -102,7 +102,7 @@ def test_a_store_that_fails_stalls_and_cuts_transfers(
             record_property("fault", f"a request to the store: {kind}")
 
 
-@cases(in_slice="sft")
+@cases(in_slice="gpt")
 def test_a_run_that_was_paused_past_its_lease(
     rig, store, launch, is_straight, chance, record_property
 ):

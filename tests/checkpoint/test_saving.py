@@ -9,7 +9,18 @@ import time
 import pytest
 import torch
 import transformers
-from helpers import checkpoint_steps, contents, lines, manifest, outcome, thorough
+from helpers import (
+    TINY,
+    checkpoint_steps,
+    contents,
+    flags,
+    lines,
+    manifest,
+    outcome,
+    spawn,
+    thorough,
+    wait_for,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save
@@ -145,3 +156,20 @@ def test_three_processes_each_write_a_third_which_resumes_at_another_number(
     gpt(**settings, processes=others, resume=saved, out=tmp_path / "other")
     losses = [lines(run / "metrics.jsonl")[-1]["val_loss"] for run in (out, tmp_path / "other")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.thorough
+def test_kills_during_saves_in_the_background_lose_nothing(gpt, data, out, tmp_path):
+    # Large enough to be saved in the background.
+    settings = {"n_embd": 512, "max_steps": 24, "save_interval": 2, "dropout": 0.1}
+    for _ in range(5):
+        saved = max(checkpoint_steps(out), default=0)
+        process = spawn("gpt", *flags(**TINY | settings, data=data, out=out))
+        unfinished = out / f"checkpoints/.step-{saved + 4:08d}.partial/model.safetensors"
+        wait_for(unfinished.exists, process)
+        process.kill()
+        process.communicate()
+        assert [verify(path) for path in out.glob("checkpoints/step-*")]
+    gpt(**settings)
+    gpt(**settings, async_save=False, out=tmp_path / "straight")
+    assert outcome(out) == outcome(tmp_path / "straight")

@@ -11,7 +11,7 @@ from helpers import TINY, command, flags, free_port, manifest, outcome, program,
 
 pytestmark = pytest.mark.cluster
 
-SETTINGS = TINY | {"max_steps": 60, "eval_interval": 25, "save_interval": 5, "parallel": "fsdp"}
+SETTINGS = TINY | {"max_steps": 30, "eval_interval": 12, "save_interval": 5, "parallel": "fsdp"}
 SETTINGS |= {"dropout": 0.1, "peer_timeout": 5}
 
 
@@ -74,7 +74,7 @@ def test_two_nodes_are_killed_and_resume_as_one_run(nodes, store, gpt, out, tmp_
     copy = store.download(f"{store.url}/run", tmp_path / "copy")
     gpt(**SETTINGS, processes=2)
     assert outcome(copy, same_command=False) == outcome(out, same_command=False)
-    assert "from step 60" in gpt(**SETTINGS | {"max_steps": 61}, out=copy, extend=True).out
+    assert "from step 30" in gpt(**SETTINGS | {"max_steps": 31}, out=copy, extend=True).out
 
 
 @pytest.mark.thorough

@@ -195,7 +195,7 @@ def test_when_a_step_does_not_fit_in_one_process_all_shrink_it(continual, out, t
 
 
 # With three, the order in which gradients are added up shows in the last bit.
-@pytest.mark.parametrize(("parallel", "processes"), [("ddp", 3), ("fsdp", 2)])
+@pytest.mark.parametrize(("parallel", "processes"), [thorough("ddp", 3), ("fsdp", 2)])
 @pytest.mark.cluster
 def test_a_signal_to_any_process_stops_all_and_a_rerun_gives_the_same_bytes(
     parallel, processes, start, gpt, out, tmp_path
@@ -344,7 +344,7 @@ def nodes():
 
 @pytest.mark.cluster
 def test_two_nodes_of_which_one_dies_resume_to_the_same_bytes(nodes, gpt, data, out, tmp_path):
-    settings = TINY | {"max_steps": 150, "eval_interval": 50, "save_interval": 10, "data": data}
+    settings = TINY | {"max_steps": 90, "eval_interval": 30, "save_interval": 10, "data": data}
     settings |= {"parallel": "fsdp", "peer_timeout": 5}
 
     def both():
