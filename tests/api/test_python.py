@@ -44,11 +44,13 @@ def test_python_and_the_command_line_continue_each_other_to_the_same_bytes(
 ):
     tune(pipeline="lora", out=tmp_path / "straight")
     tune(pipeline="lora", stop=after_step(2), status=75)
-    before, seen = (dict(os.environ), threading.active_count(), signal.getsignal(2)), []
+    before, seen = (dict(os.environ), signal.getsignal(signal.SIGINT)), []
+    threads = set(threading.enumerate())  # those of earlier tests may end meanwhile
     run = api.train(
         "lora", model=chat_model, data=questions(22), out=out, on_step=seen.append, **TUNE
     )
-    assert (dict(os.environ), threading.active_count(), signal.getsignal(2)) == before
+    assert (dict(os.environ), signal.getsignal(signal.SIGINT)) == before
+    assert set(threading.enumerate()) <= threads
     assert outcome(out, same_command=False) == outcome(tmp_path / "straight", same_command=False)
     assert (run.status, run.path, run.result) == ("finished", str(out), manifest(out)["result"])
     assert [step["loss"] for step in seen] == [step["loss"] for step in run.metrics[2:]]
