@@ -378,7 +378,7 @@ def test_nodes_with_other_data_are_refused_on_both(nodes, text, out, tmp_path):
     settings = flags(**TINY, out=out, tokenizer="bytes")
     started = [nodes(n, "gpt", *settings, "--data", path) for n, path in enumerate((text, other))]
     for node in started:
-        assert "data has other content" in ended(node, 2)
+        assert "In process 1: the data has other content" in ended(node, 2)
     started = [nodes(n, "gpt", *settings, "--data", text, "--processes", n + 1) for n in range(2)]
     for node in started:
         assert "number of processes" in ended(node, 2)

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable
 
 from trainer.cli.escaping import print_traceback
-from trainer.cli.output import in_words
 from trainer.distributed.endings import Ending
 from trainer.distributed.group import ProcessGroup
-from trainer.errors import LastingError, Stopped, TrainerError
+from trainer.errors import InputError, LastingError, Stopped
 from trainer.host.faults import explain_fault
 from trainer.host.signals import StopRequest
 from trainer.progress import Display
 from trainer.settings.training import TrainSettings
+from trainer.storage.objects.places import as_urls
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class Rank:
 
         def end(error: BaseException) -> None:
             ending = Ending.of(error, group.rank)
-            if isinstance(error, TrainerError):
-                ending = dataclasses.replace(ending, message=in_words(error))
+            if isinstance(error, InputError):  # the launcher does not know this rank's copies
+                ending = dataclasses.replace(ending, message=as_urls(ending.message))
             ending = dataclasses.replace(ending, how_to_continue=stop.how_to_continue)
             watch.end(dataclasses.replace(ending, signal=stop.received))
 
