@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import random
+import re
 import socket
 import subprocess
 import threading
@@ -69,6 +70,12 @@ class Server:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(self.read(f"{url}/{name}"))
         return folder
+
+
+def newest_step(names):
+    """The step of the newest checkpoint that has its marker among a run's objects, or 0."""
+    found = (re.fullmatch(r"checkpoints/step-(\d+)/checkpoint\.json", name) for name in names)
+    return max((int(match[1]) for match in found if match), default=0)
 
 
 def _key(url):

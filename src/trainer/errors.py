@@ -55,6 +55,15 @@ class LastingError(TrainerError):
     """A failure that would happen again after a restart."""
 
 
+class LiveRunError(LastingError):
+    """Another run holds the lock of a folder, or the lease of a URL."""
+
+    def __init__(self, place: object) -> None:
+        super().__init__(
+            f"Another run is live in {place}.", "Wait for it, stop it, or choose another --out."
+        )
+
+
 class LostLockError(LastingError):
     """What is now at the path of a live run's folder is not that folder."""
 

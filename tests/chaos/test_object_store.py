@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 from rig import RECIPES, STEPS, all_bytes, engine_says
+from stores import newest_step
 
 pytestmark = pytest.mark.chaos
 
@@ -38,11 +39,6 @@ def is_straight(rig, store, straight):
     return lambda: all_bytes(store.download(rig.url, rig.out)) == all_bytes(straight.out)
 
 
-def stored_step(store, url):
-    names = store.objects(f"{url}/checkpoints")
-    return max((int(name[5:13]) for name in names if name.endswith("point.json")), default=0)
-
-
 def is_upload(method, path):
     return method != "GET" and "/output/" in path and ".trainer." not in path
 
@@ -70,8 +66,8 @@ def test_kills_at_random(rig, store, launch, is_straight, chance, record_propert
         is_due.wait(seconds if is_timed else 120)
         started.send(signal.SIGKILL)
         started.end(128 + signal.SIGKILL)
-        assert stored_step(store, rig.url) >= saved
-        saved = stored_step(store, rig.url)
+        assert newest_step(store.objects(rig.url)) >= saved
+        saved = newest_step(store.objects(rig.url))
         where = "in an upload" if is_due.is_set() else "at another time"
         record_property("fault", f"killed {where}, with {10 * (saved // 10)}+ steps stored")
     store.proxy.fault = lambda *_: None
@@ -122,7 +118,7 @@ def test_a_run_that_was_paused_past_its_lease(
     process = int(engine_says("inspect", "--format={{.State.Pid}}", paused.container))
     os.kill(process, signal.SIGSTOP)
     launch().end(0)
-    assert stored_step(store, rig.url) == STEPS
+    assert newest_step(store.objects(rig.url)) == STEPS
     before = store.objects(rig.url)
     is_awake.set()
     time.sleep(0.5)
@@ -142,6 +138,6 @@ def test_a_stop_signal_leaves_all_work_in_the_store(rig, store, launch, is_strai
     time.sleep(0.5)
     started.release()
     started.end(75)
-    assert stored_step(store, rig.url) == 18
+    assert newest_step(store.objects(rig.url)) == 18
     assert "holds the lease" not in launch().end(0)
     assert is_straight()

@@ -55,8 +55,7 @@ def ended(process, status):
 
 
 def stored_step(store):
-    names = store.objects(f"{store.url}/run/checkpoints")
-    return max((int(name[5:13]) for name in names if name.endswith("point.json")), default=0)
+    return stores.newest_step(store.objects(f"{store.url}/run"))
 
 
 def test_two_nodes_are_killed_and_resume_as_one_run(nodes, store, gpt, out, tmp_path):

@@ -64,11 +64,6 @@ def history(store, monkeypatch):
     return record
 
 
-def saved_step(state):
-    markers = (name for name in state if name.startswith("checkpoints") and "point.json" in name)
-    return max((int(name.split("/")[1][5:]) for name in markers), default=0)
-
-
 @pytest.mark.parametrize("share", [pytest.param(0.01, id="some"), thorough(1, id="all")])
 @pytest.mark.parametrize("kind", COMMANDS)
 def test_a_kill_before_any_write_leaves_a_run_that_goes_on_to_the_same_bytes(
@@ -84,7 +79,7 @@ def test_a_kill_before_any_write_leaves_a_run_that_goes_on_to_the_same_bytes(
     gpt(out=url, **command, overwrite=kind == "overwriting")
     store.proxy.fault = lambda *_: None
     straight = store.download(url, tmp_path / "straight")
-    steps = list(map(saved_step, states))
+    steps = list(map(stores.newest_step, states))
     if kind != "overwriting":
         assert steps == sorted(steps)  # saved work never shrinks
 

@@ -14,7 +14,7 @@ from trainer.launch.folders import out_folder
 from trainer.launch.found import FoundRun
 from trainer.launch.inputs import Expected
 from trainer.launch.restarts import with_restarts
-from trainer.launch.stored_run import need_of, storing_what_is_left
+from trainer.launch.stored_run import need_of
 from trainer.launch.torchrun import count_processes, run_under_torchrun
 from trainer.pipelines.pipeline import Pipeline
 from trainer.progress import Display
@@ -48,24 +48,12 @@ def launch(
         trains_here = group.size == 1 and is_pinned_in_time
         if not trains_here:
             folder.lock.release()  # for rank 0, which is another process
-            attempt = partial(_under_torchrun, group.local_size, stop, expected)
+            attempt = partial(run_under_torchrun, group.local_size, stop, expected)
         _limit_segments(resolved.settings, stop)
         with folder.lock.watching():
             with_restarts(attempt, resolved, found, stop, display, lock=trains_here)
     finally:
         folder.lock.release()
-
-
-def _under_torchrun(
-    processes: int,
-    stop: StopRequest,
-    expected: Expected | None,
-    resolved: Resolved[TrainSettings],
-    found: FoundRun,
-    ceiling: int | None,
-) -> None:
-    with storing_what_is_left(resolved.settings, stop):
-        run_under_torchrun(processes, stop, expected, resolved, found, ceiling)
 
 
 def run_as_rank(

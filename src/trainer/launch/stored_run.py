@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainer.errors import InputError, LastingError, NotStoredError, Stopped, TrainerError
+from trainer.errors import InputError, NotStoredError, Stopped, TrainerError
 from trainer.host.signals import StopRequest
 from trainer.runs.folder import MANIFEST
 from trainer.runs.stored.download import Need
@@ -72,20 +72,13 @@ def mirroring(settings: TrainSettings, stop: StopRequest) -> Iterator[Mirror]:
         raise ending
 
 
-@contextmanager
-def storing_what_is_left(settings: TrainSettings, stop: StopRequest) -> Iterator[None]:
-    """A context for the launcher of several processes, which all end at once if one is lost."""
-    try:
-        yield
-    except (InputError, LastingError):
-        raise  # rank 0 has ended in order
-    except TrainerError:
-        if is_url(settings.out) and settings.node_rank == 0:
-            mirror = Mirror(settings.out, settings.lease_timeout, settings.store_timeout)
-            with stop.when_checked():
-                try:
-                    if mirror.may_be_ahead:
-                        mirror.take_over()
-                finally:
-                    mirror.close(tidy=False)
-        raise
+def store_what_is_left(settings: TrainSettings, stop: StopRequest) -> None:
+    """Store rank 0's work from its launcher, since all ranks end at once if one is lost."""
+    if is_url(settings.out) and settings.node_rank == 0:
+        mirror = Mirror(settings.out, settings.lease_timeout, settings.store_timeout)
+        with stop.when_checked():
+            try:
+                if mirror.may_be_ahead:
+                    mirror.take_over()
+            finally:
+                mirror.close(tidy=False)

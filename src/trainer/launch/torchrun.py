@@ -21,12 +21,13 @@ from typing import Any
 import psutil
 
 from trainer.distributed.endings import Ending
-from trainer.errors import InputError, LostPeerError, Stopped
+from trainer.errors import InputError, LastingError, LostPeerError, Stopped
 from trainer.host.limits import usable_cores
 from trainer.host.portable import set_pins
 from trainer.host.signals import StopRequest
 from trainer.launch.found import FoundRun
 from trainer.launch.inputs import Expected
+from trainer.launch.stored_run import store_what_is_left
 from trainer.runs.lock import RunLock
 from trainer.settings.layers import Resolved
 from trainer.settings.training import TrainSettings
@@ -121,6 +122,8 @@ def run_under_torchrun(
             stop.request(ending.signal)
     stop.how_to_continue = ending.how_to_continue or stop.how_to_continue
     if error := ending.error:
+        if not isinstance(error, Stopped | InputError | LastingError):  # with those it has stored
+            store_what_is_left(settings, stop)
         raise error
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from trainer.errors import InputError, LastingError, LostLockError
+from trainer.errors import InputError, LiveRunError, LostLockError
 from trainer.storage.claims import Claim
 
 NAME = ".trainer.lock"
@@ -44,10 +44,7 @@ class RunLock:
         except OSError as error:
             os.close(descriptor)
             if isinstance(error, BlockingIOError):
-                raise LastingError(
-                    f"Another run is live in {self.path.parent}.",
-                    "Wait for it, stop it, or choose another --out.",
-                ) from None
+                raise LiveRunError(self.path.parent) from None
             if is_new:
                 self.path.unlink()
             raise InputError(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from trainer.errors import StoreError, StoreRefusedError, first_line
+from trainer.errors import LiveRunError, StoreError, StoreRefusedError, first_line
 from trainer.runs.folder import MANIFEST
 from trainer.runs.lock import NAME as LOCK
 from trainer.runs.manifest import read_if_valid
@@ -119,7 +119,7 @@ class Mirror:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise lease.taken(self._store.url) from None
+            raise LiveRunError(self._store.url) from None
 
     def _note(self, *, is_whole: bool) -> None:
         files.write_json(self._history, {"holders": self._holders, "is_whole": is_whole})

@@ -40,8 +40,8 @@ class Copies:
         self._notes = notes
         self._read: dict[str, Any] = {}
 
-    def list(self, folder: str = "") -> dict[str, Version]:
-        return retrying(partial(self.store.list, folder), PATIENCE)
+    def list(self) -> dict[str, Version]:
+        return retrying(self.store.list, PATIENCE)
 
     def note(self, name: str, status: os.stat_result, version: Version) -> None:
         """Note that the file, as `status` describes it, has the content of that version."""
@@ -90,6 +90,8 @@ class Copies:
     def download(self, wanted: Mapping[str, Version]) -> None:
         """Download those of the objects that are not here."""
         missing = {name: own for name, own in wanted.items() if not self.is_copy(name, own)}
+        if not missing:  # under a pod's limit, asking for the free space walks its whole disk
+            return
         size = sum(version.size for version in missing.values())
         if (free := volumes.free_bytes(self.folder)) is not None and size > free:
             raise TrainerError(
@@ -163,9 +165,7 @@ def list_or_find(store: Store, patience: float = PATIENCE) -> dict[str, Version]
     raise failure
 
 
-def fetch(
-    url: str, choose: Callable[[dict[str, Version]], Mapping[str, Version]] = lambda found: found
-) -> Path:
+def fetch(url: str, choose: Callable[[dict[str, Version]], Mapping[str, Version]]) -> Path:
     """Download an object, or those that `choose` picks of a folder's. Returns where they are."""
 
     def read(copies: Copies) -> Path:

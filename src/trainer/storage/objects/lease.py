@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
-from trainer.errors import LastingError, LostLeaseError, StoreError
+from trainer.errors import LiveRunError, LostLeaseError, StoreError
 from trainer.storage.objects.probes import require_conditional_writes
 from trainer.storage.objects.store import ConflictError, Store, Version, retrying
 from trainer.units import format_duration
@@ -50,12 +50,6 @@ class _Found:
         # A store tells the time in whole seconds.
         age = (now - written).total_seconds() - 1 if now and written else 0
         return self.seconds - max(0, age)
-
-
-def taken(url: str) -> LastingError:
-    return LastingError(
-        f"Another run is live in {url}.", "Wait for it, stop it, or choose another --out."
-    )
 
 
 def is_live(store: Store) -> bool:
@@ -93,13 +87,13 @@ class Lease:
                 time.sleep(min(1.0, held.seconds / _RENEWALS))
                 found = read()
             if found and found.seconds and found.version != held.version:
-                raise taken(store.url)
+                raise LiveRunError(store.url)
         self.holder_before, self._is_first = found.holder if found else None, found is None
         self._version = found.version if found else None
         try:
             retrying(self.renew, patience)
         except LostLeaseError:
-            raise taken(store.url) from None
+            raise LiveRunError(store.url) from None
         threading.Thread(target=self._keep, daemon=True).start()
 
     def renew(self) -> None:

@@ -36,22 +36,22 @@ def root() -> Path:
 
 def local_copy(url: str, tree: str = INPUTS) -> Path:
     """Where an input is downloaded to."""
-    return root().joinpath(tree, *_parts(url))
+    return root().joinpath(tree, *url_parts(url))
 
 
 def working_place(url: str) -> Path:
     """The folder that holds a run's working folder, and the notes on it."""
-    return root() / f"run-{sha256_json(_parts(url))[:16]}"
+    return root() / f"run-{sha256_json(url_parts(url))[:16]}"
 
 
 def output_place(url: str) -> Path:
     """The folder in which a command that does not train prepares what it will upload."""
-    return root() / f"out-{sha256_json(_parts(url))[:16]}"
+    return root() / f"out-{sha256_json(url_parts(url))[:16]}"
 
 
 def working_folder(url: str) -> Path:
     """The run folder in which a run works whose --out is this URL."""
-    return working_place(url).joinpath(*_parts(url))
+    return working_place(url).joinpath(*url_parts(url))
 
 
 def local_path(place: str) -> Path:
@@ -66,7 +66,7 @@ def as_urls(text: str) -> str:
     return text
 
 
-def _parts(url: str) -> tuple[str, str, str]:
+def url_parts(url: str) -> tuple[str, str, str]:
     try:
         return split_url(url)
     except ValueError as error:

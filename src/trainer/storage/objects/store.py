@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from trainer.errors import InputError, StoreError, StoreRefusedError
-from trainer.settings.urls import split_url
+from trainer.storage.objects.places import url_parts
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutResult
@@ -62,10 +62,7 @@ class Store:
 
     def __init__(self, url: str, patience: float = math.inf) -> None:
         """A request times out early enough for several tries within `patience` seconds."""
-        try:
-            self.scheme, self.bucket, self._prefix = split_url(url)
-        except ValueError as error:
-            raise InputError(f"That must be {error}.") from None
+        self.scheme, self.bucket, self._prefix = url_parts(url)
         self.url = url.rstrip("/")
         longest = max(_LEAST_SECONDS, patience / 4)
         self.seconds_a_request = min(_SECONDS_A_REQUEST, longest)
